@@ -1,4 +1,7 @@
-"""The sweep's grid: each point's inputs, its right answer, and how every contender would write it."""
+"""The sweep's grid: each point's inputs, its right answer, and how every contender would write it.
+
+For the GPU, inputs are made and results are checked on the card: NumPy hands CuPy's arrays to CuPy.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +26,7 @@ OFFSETS = (0, 1, 3)  # elements, from an aligned address to tailrace's input
 AXES = ("last", "first", "middle")
 WINDOWS = ("half", "trim", "every-other", "reversed")
 LEAST_BYTES = 64 << 10
+SERIAL_SCAN = 10**6  # on a GPU, PyTorch walks each of several rows with a thread or a block
 CHECKED_LINES = 16  # a plain reference is slow, so it sees a sample of a large result
 
 
@@ -51,6 +55,7 @@ class Case(NamedTuple):
     build: Callable[..., Any]  # tailrace's graph, from placeholders
     right: Callable[[Arrays, Arrays], bool]  # of the inputs and the outputs
     unfair: tuple[str, ...] = ()  # peers that would return a view
+    slow_on_gpu: tuple[str, ...] = ()  # peers that would take seconds, where others take a millisecond
 
 
 def grid(family: str, most_elements: int) -> Iterator[Point]:
@@ -73,21 +78,20 @@ def grid(family: str, most_elements: int) -> Iterator[Point]:
 def fill(point: Point, rng: np.random.Generator) -> np.ndarray:
     """[outer, length, inner], in order along the length if the point asks for that."""
     dtype, floats = np.dtype(point.dtype), "float" in point.dtype
-    if point.data == "equal":
-        return np.ones(point.shape, dtype)
     x = rng.standard_normal(point.shape, np.float64 if dtype.itemsize == 8 else np.float32)
     if point.data.endswith("scending"):
         x.sort(1)
     if not floats:
         x = np.clip(x * 40 + 128, 0, 255) if point.dtype == "uint8" else x * (np.iinfo(dtype).max / 16)
-    x = (x[:, ::-1] if point.data == "descending" else x).astype(dtype, order="C")
-    if point.data in ("masked", "nan"):
-        rare = rng.integers(0, 100, x.shape, np.uint8) == 0
-        if point.data == "nan":
-            x[rare] = np.nan
-        else:
-            x = np.where(rare, x, np.array(-np.inf if floats else np.iinfo(dtype).min, dtype))
-    return x
+    if point.data == "equal":
+        x.fill(1)
+    elif point.data == "nan":
+        x = np.where(rng.random(x.shape, np.float32) < 0.01, np.nan, x)
+    elif point.data == "masked":
+        x = np.where(
+            rng.random(x.shape, np.float32) < 0.01, x, -np.inf if floats else float(np.iinfo(dtype).min)
+        )
+    return (x[:, ::-1] if point.data == "descending" else x).astype(dtype, order="C")
 
 
 def _sample(count: int) -> np.ndarray:
@@ -114,11 +118,11 @@ def top_k(point: Point) -> Case:
     def right(ins: Arrays, outs: Arrays) -> bool:
         for row in _sample(point.rows):
             x = ins[0][row]
-            keys = (
-                np.nan_to_num(-x.astype(float), nan=-np.inf, posinf=np.inf) if "float" in point.dtype else ~x
-            )
+            keys = 0 - x.astype(float) if "float" in point.dtype else ~x
+            keys = np.where(keys == keys, keys, -np.inf) if point.data == "nan" else keys
             near = np.flatnonzero(keys <= np.partition(keys, k - 1)[k - 1])
-            want = near[np.argsort(keys[near], stable=True)[:k]]
+            stable = {"stable": True} if isinstance(x, np.ndarray) else {}  # CuPy knows no other way
+            want = near[np.argsort(keys[near], **stable)[:k]]
             if not (np.array_equal(outs[1][row], want) and _same(outs[0][row], x[want])):
                 return False
         return True
@@ -141,7 +145,7 @@ def scan(point: Point) -> Case:
             return np.array_equal(got, cumsum(np, x))
         want = cumsum(np, x.astype(float))
         drift = 1e-5 if x.itemsize == 2 else 1e-11  # of the accumulator, relative to the largest sum
-        slack = drift * np.abs(want[np.isfinite(want)]).max(initial=1) + 1e-7
+        slack = drift * max(float(np.where(np.isfinite(want), np.abs(want), 0).max()), 1) + 1e-7
         rounded = want.astype(x.dtype).astype(float)
         return np.allclose(got.astype(float), rounded, 2 * float(ml_dtypes.finfo(x.dtype).eps), slack, True)
 
@@ -151,7 +155,8 @@ def scan(point: Point) -> Case:
         numpy=lambda xp, x: xp.ascontiguousarray(cumsum(xp, x)),
         torch=cumsum,
     )
-    return Case(peers, lambda x: tr.raw_ops.Cumsum(x, 1, reverse=reverse), right)
+    slow = ("torch",) if point.rows > 1 and point.length > SERIAL_SCAN else ()
+    return Case(peers, lambda x: tr.raw_ops.Cumsum(x, 1, reverse=reverse), right, slow_on_gpu=slow)
 
 
 def slice_(point: Point) -> Case:

@@ -1,6 +1,6 @@
 """Looks for cliffs: points where tailrace takes more than 1.25 times the fastest peer's time plus 10 us.
 
-    python sweep.py [--device cpu|gpu] [--seconds 60] [--match 'topk/float32/*'] [--json FILE]
+    python sweep.py [--device cpu|gpu] [--seconds 60] [--match 'topk/float32/*'] [--jobs N] [--json FILE]
 
 The grid (points.py) crosses rows, lengths, k, axes, misaligned inputs, dtypes and orders of data, above
 64 KiB of input. It is far too large to run whole, so points are drawn in a seeded order until the time is up.
@@ -17,7 +17,9 @@ import random
 import statistics
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +32,13 @@ from yardstick import Contender
 
 import tailrace as tr
 
+ARRAYS = {"cpu": "numpy", "gpu": "cupy"}
 FACTOR, ALLOWANCE = 1.25, 10e-6
 TURNS = ("topk", "scan", "topk", "slice", "topk", "scan", "topk", "select")  # TopK has the most to vary
 RETRIES = 2  # a cliff must show each time, since machines are noisy
+BATCH_ELEMENTS = 5e8  # of the inputs that are prepared together
+
+Entrant = tuple[Contender, list[Any]]  # with its own inputs
 
 
 def drawn(match: str, most_elements: int, seed: int) -> Iterator[Point]:
@@ -44,21 +50,32 @@ def drawn(match: str, most_elements: int, seed: int) -> Iterator[Point]:
         yield from (decks[family].pop() for family in TURNS if decks[family])
 
 
-def ours(point: Point, case: Case, device: str, ins: Arrays) -> tuple[Contender, list[Any]]:
+def batches(drawn: Iterable[Point], most: int) -> Iterator[list[Point]]:
+    batch: list[Point] = []
+    for point in drawn:
+        batch.append(point)
+        if len(batch) == most or sum(p.rows * p.length for p in batch) > BATCH_ELEMENTS:
+            yield batch
+            batch = []
+    yield batch
+
+
+def ours(point: Point, case: Case, device: str, ins: Arrays) -> Entrant:
     with tr.Graph() as graph:
         inputs = [tr.raw_ops.Placeholder(dtype=x.dtype, shape=x.shape) for x in ins]
         outputs = yardstick.as_list(case.build(*inputs))
     contender = yardstick.with_arrays(tr.Session(graph, device=device).function(inputs, outputs), device)
-    padded = (np.concatenate([np.zeros(point.offset, x.dtype), x.ravel()]) for x in ins)
-    return contender, [
-        contender.upload(flat)[point.offset :].reshape(x.shape) for flat, x in zip(padded, ins)
-    ]
+    padded = (np.concatenate([x.ravel()[: point.offset], x.ravel()]) for x in ins)
+    return contender, [flat[-x.size :].reshape(x.shape) for flat, x in zip(padded, ins)]
 
 
-def peer(name: str, case: Case, device: str, ins: Arrays, outs: Arrays) -> tuple[Contender, list[Any]] | None:
+def peer(name: str, case: Case, device: str, ins: Arrays, outs: Arrays) -> Entrant | None:
     try:
         contender = yardstick.CONTENDERS[device][name](case.peers, device, ins, outs)
-        if name == "torch" and ins[-1].dtype.name == "bfloat16":  # which it cannot take from NumPy
+        if device == "gpu":
+            xp = importlib.import_module("jax.numpy" if name == "jax" else name)
+            uploaded = [xp.from_dlpack(x.ravel()).reshape(x.shape) for x in ins]
+        elif name == "torch" and ins[-1].dtype.name == "bfloat16":  # which it cannot take from NumPy
             half = importlib.import_module(name).bfloat16
             uploaded = [
                 contender.upload(x.view(np.int16)).view(half) if x.ndim > 1 else contender.upload(x)
@@ -84,32 +101,53 @@ def lead(times: dict[str, float]) -> float:
     return times[fastest(times)] / times["tailrace"]
 
 
-def measure(point: Point, device: str, peers: list[str], budget: float) -> tuple[bool, dict[str, float]]:
-    """Whether tailrace is right, and everyone's seconds."""
-    case = points.FAMILIES[point.family](point)
-    ins = case.peers.inputs(np.random.default_rng(0), 1)
+def prepare(device: str, peers: list[str], point: Point) -> dict[str, Entrant] | None:
+    """Everyone, compiled and called once. None if tailrace is wrong."""
+    case, xp = points.FAMILIES[point.family](point), importlib.import_module(ARRAYS[device])
+    ins = case.peers.inputs(xp.random.default_rng(0), 1)
     contender, uploaded = ours(point, case, device, ins)
-    outs = [contender.download(x) for x in contender.call(*uploaded)]
-    entrants, times = {"tailrace": (contender, uploaded)}, {}
+    outs = list(contender.call(*uploaded))
+    if not case.right(ins, outs):
+        return None
+    absent = case.unfair + case.slow_on_gpu * (device == "gpu")
+    rivals = {name: peer(name, case, device, ins, outs) for name in peers if name not in absent}
+    return {"tailrace": (contender, uploaded)} | {name: rival for name, rival in rivals.items() if rival}
 
-    def clock(name: str) -> None:
-        contender, uploaded = entrants[name]
-        times[name] = min(times.get(name, np.inf), yardstick.seconds_per_call(contender, [uploaded], budget))
-        time.sleep(0.01 * (device == "cpu"))  # lets a spinning thread pool go to sleep
 
-    clock("tailrace")
-    for name in peers:
-        if name not in case.unfair and (entrant := peer(name, case, device, ins, outs)):
-            entrants[name] = entrant
-            clock(name)
-            entrants = {
-                name: entrants[name] for name in ("tailrace", fastest(times))
-            }  # frees the others' memory
+def measure(entrants: dict[str, Entrant], device: str, budget: float) -> dict[str, float]:
+    times: dict[str, float] = {}
+
+    def clock(*names: str) -> None:
+        for name in names:
+            contender, uploaded = entrants[name]
+            seconds = yardstick.seconds_per_call(contender, [uploaded], budget)
+            times[name] = min(times.get(name, seconds), seconds)
+            time.sleep(0.01 * (device == "cpu"))  # lets a spinning thread pool go to sleep
+
+    clock(*entrants)
     for _ in range(RETRIES):
-        if len(times) > 1 and is_cliff(times):
-            for name in entrants:
-                clock(name)
-    return case.right(ins, outs), times
+        if is_cliff(times):
+            clock("tailrace", fastest(times))
+    return times
+
+
+def measured(args: argparse.Namespace, peers: list[str]) -> Iterator[tuple[Point, dict[str, float] | None]]:
+    """Compiling takes longer than timing, so threads prepare a batch of points, which then run one by one."""
+    end, most = time.monotonic() + args.seconds, 1 if args.jobs == 1 else 4 * args.jobs
+    with ThreadPoolExecutor(args.jobs) as pool:
+        for batch in batches(drawn(args.match, int(args.most_elements), args.seed), most):
+            if time.monotonic() > end:
+                return
+            prepared = dict(zip(batch, pool.map(partial(prepare, args.device, peers), batch)))
+            for point in batch:
+                if (entrants := prepared.pop(point)) is None:
+                    yield point, None
+                elif len(entrants) > 1:
+                    yield point, measure(entrants, args.device, args.budget)
+            if args.device == "gpu":  # each library keeps the memory that it has used from the others
+                importlib.import_module("cupy").get_default_memory_pool().free_all_blocks()
+                if "torch" in peers:
+                    importlib.import_module("torch").cuda.empty_cache()
 
 
 def describe(name: str, times: dict[str, float]) -> str:
@@ -141,6 +179,7 @@ def main() -> None:
     parser.add_argument("--peers", nargs="+", help="by default, all that are installed")
     parser.add_argument("--seed", type=int, default=0, help="of the order of the points")
     parser.add_argument("--budget", type=float, default=0.01, help="seconds per figure")
+    parser.add_argument("--jobs", type=int, default=1, help="threads that prepare points, between timings")
     parser.add_argument("--json", type=Path, help="also write the seconds here")
     args = parser.parse_args()
     known = [name for name in yardstick.CONTENDERS[args.device] if name != "tailrace"]
@@ -151,15 +190,12 @@ def main() -> None:
     warnings.simplefilter("ignore", RuntimeWarning)  # halves overflow, and some data is NaN
 
     print(f"{'microseconds':62} {'tailrace':>11} {'best peer':>11} {'':12} {'lead':>8}")
-    table, wrong, end = {}, 0, time.monotonic() + args.seconds
-    for point in drawn(args.match, int(args.most_elements), args.seed):
-        if time.monotonic() > end:
-            break
-        right, times = measure(point, args.device, peers, args.budget)
-        if not right:
+    table, wrong = {}, 0
+    for point, times in measured(args, peers):
+        if times is None:
             wrong += 1
             print(f"{point}: WRONG RESULT", flush=True)
-        elif len(times) > 1:
+        else:
             table[str(point)] = times
             print(describe(str(point), times), "CLIFF" * is_cliff(times), flush=True)
     summarise(table)
