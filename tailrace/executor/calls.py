@@ -1,8 +1,9 @@
-"""Calls an array kernel for one node: moves the operands to it, and checks what a user's gives back."""
+"""Calls an array kernel for one node: brings the operands to it, and checks what a user's gives back."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -20,64 +21,42 @@ REMEMBERED_SHAPES = 64  # for one node
 
 Values = Sequence[Any]
 Compute = Callable[[list[Any], "float | None"], Values]  # operands and a deadline, to results
-Prepare = Callable[..., Any]  # a node and the specs of its operands, to a Compute
+Tune = Callable[[Node, Specs], Compute]  # makes a plan of one node, for operands of these specs
 
 
 class Caller:
     def __init__(
-        self, kernel: Kernel, node: Node, runtime: Runtime, on_host: bool, tune: Prepare | None
+        self, kernel: Kernel, node: Node, runtime: Runtime, tune: Tune | None, on_host: bool
     ) -> None:
-        self.tune = tune
         self.kernel, self.node, self.runtime, self.on_host = kernel, node, runtime, on_host
-        self.consts = kernel.const_positions(len(node.inputs))
-        others = [i for i in range(len(node.inputs)) if i not in self.consts]
-        self.moved = others if runtime.device.kind != "cpu" else []
-        self.arrays = (np.ndarray, runtime.device.xp.ndarray)
+        self._consts = kernel.const_positions(len(node.inputs))
+        others = [i for i in range(len(node.inputs)) if i not in self._consts]
+        self._moved = others if runtime.device.kind != "cpu" else []
         self._constants: dict[int, Any] = {}  # held, so that they are uploaded once
-        self._primitives: dict[Any, Compute] = {}
+        tuned = _tuned_primitives(node, runtime, tune) if tune and "context" in kernel.keywords else None
+        self._xp = np if on_host else runtime.device.xp
+        self._context = Context(node.name, runtime.state, tuned)
 
-    def prepared(self, outputs: Specs) -> Compute:
-        kernel, consts, moved, arrays = self.kernel, self.consts, self.moved, self.arrays
-        xp, context = (
-            np if self.on_host else self.runtime.device.xp,
-            Context(self.node.name, self.runtime.state, self._tuned if self.tune else None),
-        )
-        options = kernel.options(self.node.attrs, xp=xp, specs=outputs, context=context)
-        function, op, trusted = kernel.function, kernel.op, kernel.builtin
+    def prepare(self, specs: Specs, outputs: Specs) -> Compute:
+        """For operands of these specs, which hold the values of the const inputs."""
+        kernel, moved, arrays = self.kernel, self._moved, self.runtime.array_types
+        options = kernel.options(self.node.attrs, xp=self._xp, specs=outputs, context=self._context)
+        function, group = kernel.function, kernel.op.group if kernel.op.lists else None
+        consts = [(i, specs[i].value.tolist()) for i in self._consts]
+        if not kernel.builtin:
+            function, group, consts = partial(self._checked, outputs), None, []
 
-        def call(values: list[Any], deadline: float | None) -> Values:
-            for i in consts:
-                values[i] = values[i].tolist()
+        def call(operands: list[Any], deadline: float | None) -> Values:
+            for i, value in consts:
+                operands[i] = value
             for i in moved:
-                values[i] = self._moved(values[i], i)
-            if op.assigns:  # a variable must not share its memory with a feed
-                values = [x.copy() if isinstance(x, arrays) else x for x in values]
-            result = function(*(op.group(values) if op.lists else values), **options)
-            if trusted and isinstance(result, arrays):
-                return (result,)
-            results = result if isinstance(result, (tuple, list)) else [result]
-            if not trusted and len(results) != len(outputs):
-                raise Error(
-                    f"the kernel returned {len(results)} value(s), but the op has {len(outputs)} output(s)"
-                )
-            return [self._as_declared(x, out) for x, out in zip(results, outputs)]
+                operands[i] = self._move(operands[i], i)
+            result = function(*(group(operands) if group else operands), **options)
+            return (result,) if isinstance(result, arrays) else self._as_arrays(result, outputs)
 
         return call
 
-    def _tuned(self, op: str, *arrays: np.ndarray, **attrs: Any) -> list[np.ndarray]:
-        key = op, *[(x.dtype, x.shape) for x in arrays], *attrs.items()
-        compute: Any = self._primitives.get(key)
-        if self.tune and compute is None:
-            if len(self._primitives) >= REMEMBERED_SHAPES:
-                self._primitives.clear()
-            block, specs = Block(), [Spec(x.dtype, x.shape) for x in arrays]
-            inputs = [block.add_param(self.node.name, spec) for spec in specs]
-            compute = self._primitives[key] = self.tune(
-                Node(block, self.node.name, op, inputs, attrs, origin=self.node), specs
-            )
-        return [self.runtime.on_host(x) for x in compute(list(arrays), None)]
-
-    def _moved(self, value: Any, position: int) -> Any:
+    def _move(self, value: Any, position: int) -> Any:
         if self.on_host:
             return self.runtime.on_host(value)
         if not isinstance(value, np.ndarray):
@@ -87,16 +66,44 @@ class Caller:
         constant = self._constants[position] = self.runtime.constants.of(value).node
         return constant.on(self.runtime.device)  # type: ignore[attr-defined]
 
-    def _as_declared(self, result: Any, out: Spec) -> Any:
-        if out.dtype in HANDLES:
-            return result
-        if not isinstance(result, self.arrays):  # NumPy hands back a bare element for rank 0
-            result = np.array(result, getattr(result, "dtype", out.dtype))
-        if not self.kernel.builtin and (result.dtype != out.dtype or not fits(result.shape, out.shape)):
-            raise Error(
-                f"the kernel returned {Spec(result.dtype, result.shape)}, but the op's rule says {out}"
-            )
-        return result
+    def _as_arrays(self, result: Any, outputs: Specs) -> Values:
+        """NumPy hands back a bare element where an array of rank 0 is due."""
+        arrays = self.runtime.array_types
+        return [
+            x
+            if isinstance(x, arrays) or out.dtype in HANDLES
+            else np.array(x, getattr(x, "dtype", out.dtype))
+            for x, out in zip(result if isinstance(result, (tuple, list)) else [result], outputs)
+        ]
+
+    def _checked(self, outputs: Specs, /, *operands: Any, **options: Any) -> Values:
+        """A user's kernel gets its const inputs afresh, since it might change them."""
+        arguments = [x.tolist() if i in self._consts else x for i, x in enumerate(operands)]
+        result = self.kernel.function(*self.kernel.op.group(arguments), **options)
+        count = len(result) if isinstance(result, (tuple, list)) else 1
+        if count != len(outputs):
+            raise Error(f"the kernel returned {count} value(s), but the op has {len(outputs)} output(s)")
+        results = self._as_arrays(result, outputs)
+        for x, out in zip(results, outputs):
+            if out.dtype not in HANDLES and (x.dtype != out.dtype or not fits(x.shape, out.shape)):
+                raise Error(f"the kernel returned {Spec(x.dtype, x.shape)}, but the op's rule says {out}")
+        return results
+
+
+def _tuned_primitives(node: Node, runtime: Runtime, tune: Tune) -> Callable[..., list[np.ndarray]]:
+    """`Context.tuned`, in the node's name."""
+
+    @lru_cache(REMEMBERED_SHAPES)
+    def plan(op: str, *kinds: Any, **attrs: Any) -> Compute:
+        block, specs = Block(), [Spec(*kind) for kind in kinds]
+        inputs = [block.add_param(node.name, spec) for spec in specs]
+        return tune(Node(block, node.name, op, inputs, attrs, origin=node), specs)
+
+    def tuned(op: str, *arrays: np.ndarray, **attrs: Any) -> list[np.ndarray]:
+        compute = plan(op, *[(x.dtype, x.shape) for x in arrays], **attrs)
+        return [runtime.on_host(x) for x in compute(list(arrays), None)]
+
+    return tuned
 
 
 def as_error(problem: Exception) -> Error:

@@ -20,7 +20,7 @@ def feed_spec(tensor: Tensor) -> Spec:
     """Only a placeholder's shape binds a feed: other shapes follow from what the feed replaces."""
     if tensor.dtype in HANDLES:
         raise FeedError(f"{tensor.name} is a {tensor.spec}, which cannot be fed")
-    return Spec(tensor.dtype, tensor.shape if tensor.node.op.startswith("Placeholder") else None)
+    return Spec(tensor.dtype, tensor.shape if tensor.node.is_placeholder else None)
 
 
 def shape_like(x: Spec | Array) -> bool:

@@ -8,8 +8,9 @@ from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from tailrace.executor.dispatch import HOST_SIZED
+from tailrace.executor.calls import Tune
 from tailrace.executor.reference import Interpreter
+from tailrace.executor.routes import HOST_SIZED
 from tailrace.executor.runtime import Runtime, check_deadline
 from tailrace.graph.node import Node, Tensor
 from tailrace.kernels.native import Branch, Buffer, Launch, Loop, Program, Workspace
@@ -80,7 +81,7 @@ Action = Callable[[Run], None]
 class Driver:
     """Makes actions of items. It drives a loop or a branch itself only if Python is needed inside."""
 
-    def __init__(self, runtime: Runtime, tune: Callable[..., Any] | None) -> None:
+    def __init__(self, runtime: Runtime, tune: Tune | None) -> None:
         self.runtime, self.device, self.tune = runtime, runtime.device, tune
 
     def actions(self, items: Sequence[Any]) -> list[Action]:

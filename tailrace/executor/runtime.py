@@ -34,6 +34,7 @@ def open_device(name: str, threads: int | None, precision: str) -> Device:
 class Runtime:
     def __init__(self, device: Device, state: State, compile: bool, max_memory: int | None) -> None:
         self.device = device
+        self.array_types = (np.ndarray, device.xp.ndarray)  # any other value is a handle
         self.state = state
         self.compile = compile
         self.max_memory = max_memory or os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

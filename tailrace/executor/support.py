@@ -12,19 +12,23 @@ from tailrace.registry.errors import FeedError, UnsupportedOpError
 from tailrace.registry.kernels import KERNELS
 from tailrace.registry.ops import OPS
 
-# The executors carry these out themselves.
-STRUCTURAL = frozenset({"Const", "While", "If", "Case", "_Fail"})
-
 
 def supported(node: Node) -> bool:
-    return node.op in STRUCTURAL or node.op in KERNELS or (node.op in OPS and bool(OPS[node.op].formula))
+    return node.op in KERNELS or (node.op in OPS and bool(OPS[node.op].formula))
 
 
 def runs_on(node: Node, device: str) -> bool:
     """Whether a supported node can run there, and need not be sent to the host."""
-    if any(x.dtype == string for x in (*node.inputs, *node.named_outputs)) and node.op not in STRUCTURAL:
-        return device == "cpu" or node.op == "Assert"
     kernels = [kernel for kernel in KERNELS.get(node.op, ()) if kernel.kind != "native"]
+    if (
+        node.inputs
+        and not node.blocks
+        and any(x.dtype == string for x in (*node.inputs, *node.named_outputs))
+    ):
+        # A check is lowered to its condition alone, whatever text its message quotes.
+        return device == "cpu" or any(
+            kernel.kind == "lowering" and not kernel.op.outputs for kernel in kernels
+        )
     return not kernels or any(device in kernel.devices for kernel in kernels)
 
 
@@ -43,9 +47,7 @@ def refusal(nodes: Iterable[Node]) -> Error | None:
     unfed: list[Node] = []
     for node in nodes:
         if not supported(node):
-            (
-                unfed if node.op in ("Placeholder", "PlaceholderV2") else missing.setdefault(node.op, [])
-            ).append(node)
+            (unfed if node.is_placeholder else missing.setdefault(node.op, [])).append(node)
     if missing:
         count = "1 op that has" if len(missing) == 1 else f"{len(missing)} ops that have"
         error: Error = UnsupportedOpError(f"the graph needs {count} no kernel")
@@ -64,7 +66,7 @@ def advice(op: str, nodes: list[Node]) -> str:
     name, inputs = nodes[0].name, [x for x in nodes[0].inputs if x.node.op not in ("Const", "_Param")]
     where = f"1 node, {name}" if len(nodes) == 1 else f"{len(nodes)} nodes, first {name}"
     ways = [f'feed "{name}:0" to skip it']
-    if inputs and not inputs[0].node.op.startswith("Placeholder") and not inputs[0].node.block.depth:
+    if inputs and not inputs[0].node.is_placeholder and not inputs[0].node.block.depth:
         ways.append(f'fetch "{inputs[0].name}" to stop before it')
     if op in REFUSED:
         return f"{where}; refused: {REFUSED[op]}; {', or '.join(ways)}"

@@ -126,6 +126,11 @@ class Node:
         return (UNKNOWN,) * (max(self._outputs, default=0) + 1)
 
     @property
+    def is_placeholder(self) -> bool:
+        """With a default or without."""
+        return self.op.startswith("Placeholder")
+
+    @property
     def blocks(self) -> tuple[Block, ...]:
         """A loop's condition and body, or the branches of an If or a Case."""
         return self.attrs.get("blocks", ()) if self.op in CONTROL else ()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -62,3 +62,5 @@ class Context(NamedTuple):
     # In a plan's island, `tuned(op, *arrays, **attrs)` runs a primitive's native kernel, and gives NumPy
     # arrays. Each combination of shapes and attributes costs a plan of one node.
     tuned: Callable[..., list[np.ndarray]] | None = None
+    # Of a loop or a branch: each block, as a function from its parameters' values to its results.
+    blocks: Sequence[Callable[[Sequence[Any]], Sequence[Any]]] = ()

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from tailrace.executor.reference import truth
 from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
+from tailrace.kernels.arrays.control import truth
 from tailrace.kernels.arrays.primitives import view
 from tailrace.registry import Array, Spec, kernel, lowering, op
 from tailrace.registry.dtypes import PLAIN, bool_

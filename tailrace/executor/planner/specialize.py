@@ -17,7 +17,8 @@ from tailrace.executor.planner import control, folding
 from tailrace.executor.planner.memory import Memory, frozen
 from tailrace.executor.planner.ops import base_of
 from tailrace.executor.planner.placement import may_fail, shaping_feeds
-from tailrace.executor.reference import lower, missing_output
+from tailrace.executor.reference import missing_output
+from tailrace.executor.routes import lower
 from tailrace.executor.runtime import check_deadline
 from tailrace.executor.support import refusal, supported
 from tailrace.graph.apply import current

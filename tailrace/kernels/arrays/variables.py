@@ -56,7 +56,7 @@ def assign(handle: Any, value: Array, *, validate_shape: bool) -> tuple[()]:
     with _variable(handle).lock:
         if validate_shape and handle.initialized:
             merge_shapes(handle.read().shape, value.shape, SHAPES)
-        handle.write(value)
+        handle.write(value.copy() if hasattr(value, "copy") else value)  # an array may be a feed
     return ()
 
 
