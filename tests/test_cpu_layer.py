@@ -1,5 +1,8 @@
 """The layer in which CPU kernels are written."""
 
+import operator
+from typing import Any, NamedTuple
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -71,8 +74,8 @@ def on_the_stack(x):
 
 
 EXPRESSIONS = {  # of x = [1, 2, ..., 8]
-    "sum": (lambda x: x.load(0, 8).sum(), [36]),
-    "max": (lambda x: x.load(0, 8).astype(float32).max(), [8]),
+    "sum": (lambda x: x.load(0, 8).reduce(operator.add, 2), [16, 20]),
+    "max": (lambda x: x.load(0, 8).astype(float32).reduce(L.maximum), [8]),
     "bits": (lambda x: (x.load(0, 8) > 6).bits(), [192]),
     "any and all": (lambda x: L.join([(x.load(0, 8) > 6).any(), (x.load(0, 8) > 6).all()]), [1, 0]),
     "zeros": (lambda x: L.join([x[7].trailing_zeros(), x[7].leading_zeros(), x[6].popcount()]), [3, 28, 3]),
@@ -80,6 +83,7 @@ EXPRESSIONS = {  # of x = [1, 2, ..., 8]
     "bitcast": (lambda x: x[1].bitcast(uint8), [2, 0, 0, 0]),
     "gather": (lambda x: x.gather(L.iota(4) * 3, L.first(3, 4), fill=-1), [1, 4, 7, -1]),
     "stack": (on_the_stack, [0, 1, 2, 0]),
+    "either": (lambda x: L.either(x[0] > 1, x, x + 4)[1], [6]),
     "table": (lambda x: L.table([5, 6, 7], int32)[x[1]], [7]),
     "fma": (lambda x: L.fma(x.load(0, 2).astype(float32), 2, 1), [3, 5]),
     "atomics": (lambda x: L.join([x.fetch_add(4), x.compare_swap(5, 9).astype(int32), x[0]]), [1, 1, 9]),
@@ -108,6 +112,20 @@ def test_a_kernel_calls_code_among_its_arguments():
     step = Harness(threads=2)
     step.launch(outer(), (1, 10), None, inner(), step.output("float64", [3]), 0.5, tasks=3)
     assert step.run()[0].tolist() == [5, 5.5, 6]
+
+
+def test_a_named_tuple_takes_an_argument_for_each_field():
+    class Fill(NamedTuple):
+        out: Any
+        value: Any
+
+    @L.jit
+    def fill(at, job: Fill, extra):
+        job.out[at] = job.value + extra
+
+    step = Harness()
+    step.launch(fill(), 1, *Fill(step.output(int64, [2], initial=0), 40), 2)
+    assert step.run()[0].tolist() == [0, 42]
 
 
 def test_the_lowest_task_reports_its_fault():

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tailrace.kernels.cpu.layer import (
+    CACHE_LINE,
     VECTOR_BYTES,
     Code,
     Pointer,
@@ -33,7 +34,6 @@ from tailrace.kernels.cpu.layer import (
     when,
     where,
 )
-from tailrace.kernels.cpu.layer.memory import CACHE_LINE
 from tailrace.kernels.cpu.moves import (
     BLOCK_BYTES,
     BYTES_PER_CYCLE,

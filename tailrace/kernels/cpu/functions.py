@@ -28,7 +28,8 @@ from tailrace.kernels.cpu.layer import (
     where,
 )
 from tailrace.kernels.cpu.layer.text import call
-from tailrace.kernels.cpu.layer.values import alike, type_of
+from tailrace.kernels.cpu.layer.types import type_of
+from tailrace.kernels.cpu.layer.values import alike
 from tailrace.registry import DType
 from tailrace.registry.dtypes import float32, float64, int32, int64
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from tailrace.kernels.cpu import layer
 from tailrace.kernels.cpu.layer import (
+    CACHE_LINE,
     Pointer,
     Reporter,
     Value,
@@ -21,7 +22,6 @@ from tailrace.kernels.cpu.layer import (
     vectors,
     when,
 )
-from tailrace.kernels.cpu.layer.memory import CACHE_LINE
 from tailrace.kernels.cpu.moves import BYTES_PER_CYCLE, Mover, as_bytes, move, mover_for
 from tailrace.kernels.cpu.sweeps import COMBINE
 from tailrace.kernels.native import Buffer, Step

@@ -1,15 +1,12 @@
-"""What products, convolutions and pools share: where a window meets its input, and loops over rows."""
+"""Where the window of a convolution or a pool meets its input."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tailrace.kernels.cpu.layer import Pointer, Value, lanes, larger, loop, smaller, where
-from tailrace.kernels.cpu.layer.memory import CACHE_LINE
+from tailrace.kernels.cpu.layer import Value, larger, smaller
 from tailrace.kernels.native import Buffer, Step
-from tailrace.registry import DType, Ints
+from tailrace.registry import Ints
 from tailrace.registry.dtypes import uint64
 
 FARTHEST = 1 << 40  # places along an axis, padding included, so that no sum of them overflows
@@ -59,27 +56,3 @@ def with_dense_rows(step: Step, x: Buffer) -> Buffer:
 def strays(axes: tuple[Axis, ...]) -> bool:
     """Whether the window goes too far for native arithmetic."""
     return any(axis.size * axis.stride + axis.taps * axis.dilation + axis.before > FARTHEST for axis in axes)
-
-
-@contextlib.contextmanager
-def runs_of(start: Value, stop: Value, length: Value) -> Iterator[tuple[Value, Value, Value]]:
-    """Cuts a range where lines of this length end. Each run has a line, a start in that line and a count."""
-    with loop(start // length, (stop + length - 1) // length) as line:
-        left = larger(start - line * length, 0)
-        yield line, left, smaller(stop - line * length, length) - left
-
-
-def either(condition: Value, a: Pointer, b: Pointer) -> Pointer:
-    return Pointer.at(where(condition, a.address, b.address), a.dtype)
-
-
-def lanes_within(dtype: DType, count: int, registers: int = 1) -> int:
-    """The widest vector that `count` elements fill, in at most this many registers and a cache line."""
-    return min(registers * lanes(dtype), CACHE_LINE // dtype.itemsize, 1 << count.bit_length() - 1)
-
-
-@contextlib.contextmanager
-def covering(count: Value, lanes: int) -> Iterator[Value]:
-    """The starts of whole vectors over count >= lanes elements. The last may overlap the one before."""
-    with loop(0, count, lanes) as at:
-        yield smaller(at, count - lanes)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tailrace.kernels.cpu.layer import (
+    CACHE_LINE,
     VECTOR_BYTES,
     Pointer,
     Value,
@@ -16,7 +17,6 @@ from tailrace.kernels.cpu.layer import (
     smaller,
     when,
 )
-from tailrace.kernels.cpu.layer.memory import CACHE_LINE
 from tailrace.kernels.native import Buffer
 from tailrace.registry.dtypes import uint8, uint16, uint32, uint64
 from tailrace.registry.layout import Layout

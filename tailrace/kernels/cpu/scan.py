@@ -18,6 +18,7 @@ import numpy as np
 
 from tailrace.kernels.cpu import functions
 from tailrace.kernels.cpu.layer import (
+    CACHE_LINE,
     VECTOR_BYTES,
     Code,
     Pointer,
@@ -40,7 +41,6 @@ from tailrace.kernels.cpu.layer import (
     when,
     where,
 )
-from tailrace.kernels.cpu.layer.memory import CACHE_LINE
 from tailrace.kernels.cpu.moves import STREAM_BYTES, put
 from tailrace.kernels.native import Buffer, Step
 from tailrace.registry import DType, Ints, kernel

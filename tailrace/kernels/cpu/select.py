@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tailrace.kernels.cpu.layer import (
+    CACHE_LINE,
     Pointer,
     Value,
     fence,
@@ -14,7 +15,6 @@ from tailrace.kernels.cpu.layer import (
     tasks_for,
     where,
 )
-from tailrace.kernels.cpu.layer.memory import CACHE_LINE
 from tailrace.kernels.cpu.moves import (
     BLOCK_BYTES,
     BYTES_PER_CYCLE,

@@ -11,21 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tailrace.kernels.cpu.fusion import finishing
-from tailrace.kernels.cpu.geometry import (
-    Axis,
-    axes_of,
-    covering,
-    either,
-    lanes_within,
-    strays,
-    with_dense_rows,
-)
+from tailrace.kernels.cpu.geometry import Axis, axes_of, strays, with_dense_rows
 from tailrace.kernels.cpu.layer import (
     Callback,
     Pointer,
     Value,
+    covering,
+    either,
     fma,
     jit,
+    lanes_within,
     larger,
     loop,
     maximum,

@@ -22,6 +22,9 @@ code. Keywords are compile-time parameters, hashable and with a faithful `repr`.
     Code            a Callback, which owns all the arguments after it: `then(row, count)` runs that
                     code on this thread, where `passed(2)` gives the two integers
 
+A parameter that is annotated with a NamedTuple takes an argument for each field, so the kernel's
+`job: Job` is the launch's `*job`, with Pointers and Values in place of Buffers and numbers.
+
 `tasks=n` runs the kernel n times, on any threads and in any order. It reads `task()`, `task_count()`
 and `worker()`, which is below `min(tasks, device.threads)` and differs between tasks that overlap.
 
@@ -29,32 +32,36 @@ Values (values.py) are scalars or vectors of any real dtype or bool, with NumPy'
 must agree in dtype; a Python number adopts the other's, and a scalar is repeated to meet a vector.
 Halves can only be moved, chosen by `where`, and converted. Lanes of 1 means a scalar.
 
-    x.astype  x.bitcast  x[lane]  x.with_lane  x.shuffle  x.reduce  x.sum  x.max  x.min
+    x.astype  x.bitcast  x[lane]  x.with_lane  x.shuffle  x.reduce
     mask.any  mask.all  mask.bits  x.trailing_zeros  x.leading_zeros  x.popcount
     constant  splat  iota  first  join  where  fma  maximum  minimum  larger  smaller  intrinsic
 
 Pointers (memory.py) count in elements: `p + n`, `p[i]`, `p[i] = x`, `p.cast(dtype)`, `p.address`.
 
     p.load  p.store  p.gather  p.stream  p.prefetch  p.fetch_add  p.compare_swap
-    stack  table  variable  copy_bytes  fence
+    either  stack  table  variable  copy_bytes  fence
 
 Control (control.py). A Value made inside a block cannot be used after it: keep it in a `variable`.
 
     with loop(stop) as i, or loop(start, stop, step)      with forever(), leave(), leave_if(c)
     with when(c), then perhaps with otherwise()           finish(), which returns from the kernel
     for at, mask in vectors(start, stop, lanes)           @subroutine, for code that is not inlined
+    with covering(count, lanes) as at                     with runs_of(start, stop, length) as (line, at, n)
 
-The processor (target.py): VECTOR_BYTES, REGISTERS, lanes(dtype), has("avx2").
+The processor (target.py): VECTOR_BYTES, REGISTERS, CACHE_LINE, lanes, lanes_within, has("avx2").
 Set TAILRACE_DUMP to a folder to get the IR and the assembly of whatever is compiled.
 """
 
+from tailrace.kernels.cpu.layer.arithmetic import first, fma, iota, join, larger, maximum, minimum, smaller
 from tailrace.kernels.cpu.layer.control import (
+    covering,
     finish,
     forever,
     leave,
     leave_if,
     loop,
     otherwise,
+    runs_of,
     subroutine,
     vectors,
     when,
@@ -64,35 +71,30 @@ from tailrace.kernels.cpu.layer.launch import (
     Callback,
     Reporter,
     passed,
-    report,
     share,
     task,
     task_count,
     tasks_for,
     worker,
 )
-from tailrace.kernels.cpu.layer.memory import Pointer, Variable, copy_bytes, fence, stack, table, variable
-from tailrace.kernels.cpu.layer.target import REGISTERS, VECTOR_BYTES, has, lanes
-from tailrace.kernels.cpu.layer.values import (
-    Value,
-    constant,
-    first,
-    fma,
-    intrinsic,
-    iota,
-    join,
-    larger,
-    maximum,
-    minimum,
-    smaller,
-    splat,
-    where,
+from tailrace.kernels.cpu.layer.memory import (
+    Pointer,
+    Variable,
+    copy_bytes,
+    either,
+    fence,
+    stack,
+    table,
+    variable,
 )
+from tailrace.kernels.cpu.layer.target import CACHE_LINE, REGISTERS, VECTOR_BYTES, has, lanes, lanes_within
+from tailrace.kernels.cpu.layer.values import Value, constant, intrinsic, splat, where
 
 __all__ = [
-    "REGISTERS", "VECTOR_BYTES", "Callback", "Code", "Pointer", "Reporter", "Value", "Variable", "constant",
-    "copy_bytes", "fence", "finish", "first", "fma", "forever", "has", "intrinsic", "iota", "jit", "join",
-    "lanes", "larger", "leave", "leave_if", "loop", "maximum", "minimum", "otherwise", "passed", "report",
-    "share", "smaller", "splat", "stack", "subroutine", "table", "task", "task_count", "tasks_for",
-    "variable", "vectors", "when", "where", "worker",
+    "CACHE_LINE", "REGISTERS", "VECTOR_BYTES", "Callback", "Code", "Pointer", "Reporter", "Value", "Variable",
+    "constant", "copy_bytes", "covering", "either", "fence", "finish", "first", "fma", "forever", "has",
+    "intrinsic", "iota", "jit", "join", "lanes", "lanes_within", "larger", "leave", "leave_if", "loop",
+    "maximum", "minimum", "otherwise", "passed", "runs_of", "share", "smaller", "splat", "stack",
+    "subroutine", "table", "task", "task_count", "tasks_for", "variable", "vectors", "when", "where",
+    "worker",
 ]  # fmt: skip

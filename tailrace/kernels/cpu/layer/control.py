@@ -7,9 +7,10 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from tailrace.kernels.cpu.layer.arithmetic import first, larger, smaller
 from tailrace.kernels.cpu.layer.memory import Pointer, renamed, variable
 from tailrace.kernels.cpu.layer.text import call_at, current, do, fresh, function, let
-from tailrace.kernels.cpu.layer.values import Value, as_value, first
+from tailrace.kernels.cpu.layer.values import Value, as_value
 from tailrace.registry.dtypes import bool_, int64
 
 # What every function is given besides its own parameters: see launch.py.
@@ -101,6 +102,21 @@ def vectors(start: Any, stop: Any, lanes: int) -> Iterator[tuple[Value, Value | 
     if lanes > 1:
         with when(left != 0):
             yield stop - left, first(left, lanes)
+
+
+@contextlib.contextmanager
+def covering(count: Value, lanes: int) -> Iterator[Value]:
+    """The starts of whole vectors over count >= lanes elements. The last may overlap the one before."""
+    with loop(0, count, lanes) as at:
+        yield smaller(at, count - lanes)
+
+
+@contextlib.contextmanager
+def runs_of(start: Value, stop: Value, length: Value) -> Iterator[tuple[Value, Value, Value]]:
+    """Cuts a range where lines of this length end. Each run has a line, a start in that line and a count."""
+    with loop(start // length, (stop + length - 1) // length) as line:
+        left = larger(start - line * length, 0)
+        yield line, left, smaller(stop - line * length, length) - left
 
 
 def subroutine(body: Callable[..., Any]) -> Callable[..., Any]:

@@ -7,13 +7,15 @@ slots lie. A buffer takes two words, the index of its base in the frame and an o
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from tailrace.kernels.cpu.layer.arithmetic import smaller
 from tailrace.kernels.cpu.layer.control import CONTEXT, forever, leave_if, subroutine, when
 from tailrace.kernels.cpu.layer.memory import Pointer, stack
 from tailrace.kernels.cpu.layer.text import Module, call_at, do, function, let
-from tailrace.kernels.cpu.layer.values import Value, as_value, smaller
+from tailrace.kernels.cpu.layer.values import Value, as_value
 from tailrace.kernels.native import Step
 from tailrace.registry.dtypes import float64, int64
 
@@ -58,14 +60,11 @@ def passed(count: int) -> list[Value]:
 def share(count: Any, multiple: Any = 1) -> tuple[Value, Value]:
     """This task's start and stop in range(count), cut at multiples of `multiple`. It may be empty."""
     count = as_value(count)
-    start, stop = _cuts((count + (multiple - 1)) // multiple)
-    return smaller(start * multiple, count), smaller(stop * multiple, count)
-
-
-def _cuts(units: Value) -> tuple[Value, Value]:
+    units = (count + (multiple - 1)) // multiple
     each, spare = units // task_count(), units % task_count()
     start = task() * each + smaller(task(), spare)
-    return start, start + each + (task() < spare).astype(int64)
+    stop = start + each + (task() < spare).astype(int64)
+    return smaller(start * multiple, count), smaller(stop * multiple, count)
 
 
 class Reporter(Value):
@@ -74,12 +73,8 @@ class Reporter(Value):
     __slots__ = ()
 
     def report(self, value: Any = 0) -> None:
-        report(self, value)
-
-
-def report(fault: Value, value: Any = 0) -> None:
-    """Of several reports, the run raises the first of the lowest task, whatever the timing."""
-    _record(fault, as_value(value).astype(int64))
+        """Of several reports, the run raises the first of the lowest task, whatever the timing."""
+        _record(self, as_value(value).astype(int64))
 
 
 @subroutine
@@ -116,9 +111,21 @@ def trace(body: Callable[..., None], kinds: Sequence[Any], options: dict[str, An
     module = Module()
     context = ", ".join(" ".join(parameter) for parameter in CONTEXT)
     with function(module, f"{SYMBOL}(ptr %words, {context}, ptr %passed)"):
-        body(*_arguments(kinds), **options)
+        body(*_grouped(body, _arguments(kinds)), **options)
         do("ret void")
     return str(module)
+
+
+def _grouped(body: Callable[..., None], arguments: Iterator[Any]) -> Iterator[Any]:
+    """A parameter that is annotated with a NamedTuple takes one argument for each field."""
+    for name in body.__code__.co_varnames[: body.__code__.co_argcount]:
+        annotation = body.__annotations__.get(name)
+        group = body.__globals__.get(annotation) if isinstance(annotation, str) else annotation
+        if group is not None and hasattr(group, "_fields"):
+            yield group(*itertools.islice(arguments, len(group._fields)))
+        else:
+            yield from itertools.islice(arguments, 1)
+    yield from arguments
 
 
 def _arguments(kinds: Sequence[Any]) -> Iterator[Any]:

@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tailrace.kernels.cpu.layer import target
+from tailrace.kernels.cpu.layer.target import CACHE_LINE, X86, masks_natively
 from tailrace.kernels.cpu.layer.text import call, current, do, fresh, let
-from tailrace.kernels.cpu.layer.values import Value, as_value, constant, splat, suffix_of, type_of, where
+from tailrace.kernels.cpu.layer.types import suffix_of, type_of
+from tailrace.kernels.cpu.layer.values import Value, as_value, constant, splat, where
 from tailrace.registry import DType
 from tailrace.registry.dtypes import bool_, int64, uint8
-
-CACHE_LINE = 64
 
 
 class Pointer:
@@ -68,8 +67,8 @@ class Pointer:
         if lanes == 1:
             spare = stack(self.dtype, 1)
             spare[0] = fill
-            return Pointer(let(f"select i1 {mask.name}, ptr {place}, ptr {spare.name}"), self.dtype)[0]
-        if mask.count is not None and not target.masks_natively(self.dtype):
+            return either(mask, Pointer(place, self.dtype), spare)[0]
+        if mask.count is not None and not masks_natively(self.dtype):
             # LLVM would branch on each lane, which is slow to compile and no faster to run.
             spare = stack(self.dtype, lanes)
             spare[0] = fill
@@ -90,8 +89,8 @@ class Pointer:
         x = splat(x, lanes=mask.lanes)
         if x.lanes == 1:
             spare = stack(self.dtype, 1)
-            Pointer(let(f"select i1 {mask.name}, ptr {place}, ptr {spare.name}"), self.dtype)[0] = x
-        elif mask.count is not None and not target.masks_natively(self.dtype):
+            either(mask, Pointer(place, self.dtype), spare)[0] = x
+        elif mask.count is not None and not masks_natively(self.dtype):
             spare = stack(self.dtype, x.lanes)
             spare[0] = x
             copy_bytes(Pointer(place, self.dtype), spare, mask.count * self.dtype.itemsize)
@@ -147,6 +146,11 @@ class Pointer:
         old, x = as_value(expected, self.dtype), as_value(x, self.dtype)
         pair = let(f"cmpxchg ptr {self.name}, {x.type} {old.name}, {x.type} {x.name} seq_cst seq_cst")
         return Value(let(f"extractvalue {{{x.type}, i1}} {pair}, 1"), bool_)
+
+
+def either(condition: Value, a: Pointer, b: Pointer) -> Pointer:
+    """`where`, for pointers."""
+    return Pointer(let(f"select i1 {condition.name}, ptr {a.name}, ptr {b.name}, !unpredictable !0"), a.dtype)
 
 
 def _allocate(kind: str) -> str:
@@ -205,7 +209,7 @@ def copy_bytes(target: Pointer, source: Pointer, nbytes: Any) -> None:
 
 def fence() -> None:
     """Orders streamed stores before whatever follows."""
-    if target.X86:
+    if X86:
         call("void", "llvm.x86.sse.sfence")
     else:
         do("fence seq_cst")

@@ -36,12 +36,18 @@ def has(feature: str) -> bool:
 
 
 VECTOR_BYTES = 64 if has("avx512bw") else 32 if has("avx2") else 16
+CACHE_LINE = 64  # bytes
 REGISTERS = 32 if ARM or has("avx512bw") else 16  # that hold vectors
 
 
 def lanes(dtype: DType) -> int:
     """How many elements fill a vector register."""
     return VECTOR_BYTES // dtype.itemsize
+
+
+def lanes_within(dtype: DType, count: int, registers: int = 1) -> int:
+    """The widest vector that `count` elements fill, in at most this many registers and a cache line."""
+    return min(registers * lanes(dtype), CACHE_LINE // dtype.itemsize, 1 << count.bit_length() - 1)
 
 
 def masks_natively(dtype: DType) -> bool:

@@ -12,14 +12,17 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from tailrace.kernels.cpu.fusion import finishing
-from tailrace.kernels.cpu.geometry import Axis, axes_of, covering, runs_of, strays, with_dense_rows
+from tailrace.kernels.cpu.geometry import Axis, axes_of, strays, with_dense_rows
 from tailrace.kernels.cpu.layer import (
+    CACHE_LINE,
     Callback,
     Pointer,
     Value,
+    covering,
     jit,
     lanes,
     loop,
+    runs_of,
     smaller,
     splat,
     stack,
@@ -27,7 +30,6 @@ from tailrace.kernels.cpu.layer import (
     where,
     worker,
 )
-from tailrace.kernels.cpu.layer.memory import CACHE_LINE
 from tailrace.kernels.cpu.products import winograd
 from tailrace.kernels.cpu.products.grid import Grid, plan_blocks
 from tailrace.kernels.cpu.products.halves import compute_widely

@@ -7,12 +7,13 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from tailrace.kernels.cpu.geometry import either
 from tailrace.kernels.cpu.layer import (
+    CACHE_LINE,
     Pointer,
     Value,
     Variable,
     copy_bytes,
+    either,
     first,
     fma,
     forever,
@@ -28,7 +29,6 @@ from tailrace.kernels.cpu.layer import (
     when,
     where,
 )
-from tailrace.kernels.cpu.layer.memory import CACHE_LINE
 from tailrace.registry.dtypes import int64, uint8
 
 MOST_ROWS = 144  # of a block, which meets a panel a slab at a time, so that both stay in the cache

@@ -17,14 +17,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tailrace.kernels.cpu.fusion import finishing
-from tailrace.kernels.cpu.geometry import Axis, covering, lanes_within, runs_of
+from tailrace.kernels.cpu.geometry import Axis
 from tailrace.kernels.cpu.layer import (
+    CACHE_LINE,
     Callback,
     Pointer,
     Value,
+    covering,
     fma,
     jit,
+    lanes_within,
     loop,
+    runs_of,
     smaller,
     splat,
     stack,
@@ -32,7 +36,6 @@ from tailrace.kernels.cpu.layer import (
     when,
     worker,
 )
-from tailrace.kernels.cpu.layer.memory import CACHE_LINE
 from tailrace.kernels.cpu.products.grid import Costs, Grid, cut
 from tailrace.kernels.cpu.products.packing import pack_panels
 from tailrace.kernels.cpu.products.patches import POINTS, Patch, Plane, collect, spread, transform

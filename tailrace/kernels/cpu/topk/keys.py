@@ -110,7 +110,7 @@ def extremes(keys: Pointer, count: Value, within: tuple[Value, Value] | None = N
         present = splat(True, lanes=WIDTH) if mask is None else mask
         low.set(smaller(low.get(), x), present if within is None else (x >= within[0]) & present)
         high.set(larger(high.get(), x), present if within is None else (x <= within[1]) & present)
-    return low.get().min(), high.get().max()
+    return low.get().reduce(smaller), high.get().reduce(larger)
 
 
 @subroutine

@@ -95,7 +95,7 @@ def _maximum(row: Row, start: Value, stop: Value) -> Value:
         top.set(larger(top.get(), top_keys(row.source.load(at, BLOCK), width)))
     with loop(whole, stop - width, width) as at:
         top.set(larger(top.get(), row.keys(at, width)))
-    return top.get().max()
+    return top.get().reduce(larger)
 
 
 @jit
