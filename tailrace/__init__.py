@@ -13,7 +13,7 @@ from tailrace.graph.builder.arrays import (
     pad, rank, reshape, reverse, scatter_nd, sequence_mask, shape, size, slice, split, squeeze, stack,
     strided_slice, tensor_scatter_nd_add, tensor_scatter_nd_update, tile, top_k, transpose, unstack, where,
 )  # fmt: skip
-from tailrace.graph.builder.control import Assert, cond, map_fn, scan, switch_case, while_loop
+from tailrace.graph.builder.control import Assert, cond, switch_case, while_loop
 from tailrace.graph.builder.maths import (
     abs, add, add_n, argmax, argmin, ceil, clip_by_value, cos, cumprod, cumsum, cumulative_logsumexp,
     divide, einsum, equal, erf, exp, expm1, floor, floordiv, floormod, gelu, greater, greater_equal, is_inf,
@@ -23,6 +23,7 @@ from tailrace.graph.builder.maths import (
     softmax, softplus, sqrt, square, subtract, tanh,
 )  # fmt: skip
 from tailrace.graph.builder.scopes import control_dependencies, name_scope
+from tailrace.graph.builder.sequences import map_fn, scan
 from tailrace.graph.builder.sources import (
     cast, constant, fill, ones, ones_like, placeholder, placeholder_with_default, range, zeros, zeros_like,
 )  # fmt: skip

@@ -36,6 +36,17 @@ def counted(x):
         return total.read_value()
 
 
+def awaited_inside(x):
+    total = tr.Variable(0)
+    update = total.assign_add(x[0])
+
+    def body(i, _):
+        with tr.control_dependencies([update]):
+            return i + 1, total.read_value()
+
+    return tr.while_loop(lambda i, _: i < 2, body, (0, 0))[1]
+
+
 def two_versions(x):
     old = tr.TensorArray("int32", 3).unstack(x)
     return tr.stack([old.write(0, 9).stack(), old.stack()])
@@ -64,6 +75,7 @@ PROGRAMS = {
     "no turns": (lambda x: tr.while_loop(lambda n: n < 0, lambda n: x[0], [x[1]])[0], 1),
     "an array that grows in a branch": (filtered, [3, 2]),
     "effects in a loop always run": (counted, 6),
+    "a loop's body waits for a node outside": (awaited_inside, 3),
     "the other branch does not run": (lambda x: tr.cond(x[0] > 0, lambda: x[1], lambda: x[x[0] + 9]), 1),
     "switch_case": (switch, [-3, 10, 20]),
     "scan without an initializer": (lambda x: tr.scan(lambda a, b: 10 * a + b, x), [3, 31, 312]),
@@ -126,6 +138,13 @@ def leaked(x):
     return tr.cond(True, lambda: inner[0], lambda: 0)
 
 
+def awaits_a_stranger(x):
+    with tr.Graph():
+        stranger = tr.constant(0)
+    with tr.control_dependencies([stranger]):
+        return -x
+
+
 MISTAKES = {
     "shape changes": (
         lambda x: loop(lambda y: y[1:], tr.zeros([3])),
@@ -136,6 +155,8 @@ MISTAKES = {
     "array changes size": (lambda x: loop(lambda a: array(4), array(3)), "dynamic_size=True"),
     "condition is no bool": (lambda x: tr.while_loop(lambda y: y, lambda y: y, [x]), "bool scalar"),
     "branches differ in form": (lambda x: tr.cond(True, lambda: x, lambda: (x, x)), "branch else"),
+    "branches differ in gaps": (lambda x: tr.cond(True, lambda: (x, None), lambda: (None, x)), "branch else"),
+    "waiting for another graph": (awaits_a_stranger, "belongs to another graph"),
     "branches differ in dtype": (lambda x: tr.cond(True, lambda: 1, lambda: 1.0), "int32"),
     "a tensor leaves its loop": (leaked, "has ended"),
     "a gap among cases": (lambda x: tr.switch_case(0, {1: lambda: x}), "without gaps"),
@@ -149,6 +170,19 @@ MISTAKES = {
 def test_mistake(program, message):
     with pytest.raises(tr.Error, match=message):
         built(program)
+
+
+def test_a_loops_nodes_are_named_after_it():
+    graph = built(lambda x: loop(tr.negative, *loop(tr.negative, x))[0])
+    assert {"while", "while/body/Neg", "while_1", "while_1/cond/Const", "while_1/body/Neg"} <= {*graph.nodes}
+
+
+def test_a_graph_that_is_entered_again_goes_on_where_it_is():
+    with tr.Graph() as graph, tr.name_scope("outer"):
+        with graph:
+            inside = tr.constant(0)
+        after = tr.constant(0)
+    assert (inside.name, after.name) == ("outer/Const:0", "outer/Const_1:0")
 
 
 def test_invariant_that_only_a_run_can_check(session):

@@ -91,15 +91,16 @@ def test_an_early_placeholder_without_a_shape_takes_any(load):
     ] == [None, ()]
 
 
-def test_an_op_may_be_declared_after_the_graph_is_loaded(load, session, request):
-    name = f"Late{request.node.callspec.id.title().replace('-', '')}"
-    body = [node("n", name, "a", by="f: 5"), node("d", "Sub", "n:high:0", "n:low:0")]
-    graph = load([X, function("f", ["a"], body, ["d:z:0"]), call("y", "f", "x")])
+def test_an_op_may_be_declared_after_the_graph_is_loaded(load, session, scratch_registry):
+    name = "Late"
+    body = [node("n", name, "a", ports="f: 5"), node("d", "Sub", "n:high:0", "n:low:0")]
+    graph = load(parts := [X, function("f", ["a"], body, ["d:z:0"]), call("y", "f", "x")])
     with pytest.raises(tr.UnsupportedOpError, match=name):
         session(graph).run("y", {"x": f32(3)})
-    tr.op(name, types="T", outputs=("low", "high"))(lambda x, *, by=1.0: (tr.Spec(x.dtype, x.shape),) * 2)
-    tr.kernel(name, device="cpu")(lambda x, *, by: (x - by, x + by))
-    assert session(graph).run("y", {"x": f32(3)}) == 10
+    tr.op(name, types="T", outputs=("low", "high"))(lambda x, *, ports=1.0: (tr.Spec(x.dtype, x.shape),) * 2)
+    tr.kernel(name, device="cpu")(lambda x, *, ports: (x - ports, x + ports))
+    for loaded in (graph, load(parts)):
+        assert session(loaded).run("y", {"x": f32(3)}) == 10
 
 
 TERABYTE = "dtype: DT_FLOAT tensor_shape { dim { size: 250000000000 } } float_val: 1"

@@ -9,7 +9,8 @@ from numpy import float32 as f32
 from numpy.testing import assert_array_equal
 
 import tailrace as tr
-from tailrace.graph.files import schema, signatures
+from tailrace.graph.files import schema
+from tailrace.graph.files.reading import read_signatures
 from tests.model_files import MODELS
 
 WORDS = np.array([b"milk", b"jam"], object)
@@ -103,7 +104,7 @@ def test_a_pickle_holds_the_weights(models):
 
 
 def test_signatures():
-    found = signatures(MODELS / "tagged")
+    found = read_signatures(str(MODELS / "tagged"), None)
     assert list(found) == ["ids", "scores"]
     assert repr(found["scores"]) == "({'x': float32[?, 6]}, {'y': float32[?, 2]})"
 

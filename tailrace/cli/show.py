@@ -11,7 +11,6 @@ import typer
 from tailrace.cli import drawing, options
 from tailrace.cli.needs import missing_inputs
 from tailrace.cli.output import say, say_json, size_text, table
-from tailrace.graph.files import signatures
 from tailrace.graph.files.atomic import replacing
 from tailrace.graph.graph import Graph
 from tailrace.registry import Spec
@@ -41,7 +40,9 @@ def show(
     """
     if dot + svg + as_json > 1 or (out and not (dot or svg)):
         raise typer.BadParameter("choose one of --dot, --svg and --json; OUT goes with the first two")
-    declared = signatures(model, tags or None)
+    from tailrace.graph.files.reading import read_signatures  # and with it protobuf
+
+    declared = read_signatures(model, tags or None)
     shown = signature or (None if "serving_default" in declared else next(iter(declared), None))
     graph = options.open_model(model, shown, tags, plugins)
     if dot or svg:

@@ -9,27 +9,26 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tailrace.graph.files.limits import MAX_NESTING, MAX_NODES
+from tailrace.graph.copying import Copier, add_node
+from tailrace.graph.limits import MAX_NESTING, MAX_NODES, MAX_OUTPUTS
 from tailrace.graph.node import Block, Node, Tensor
-from tailrace.graph.ops.switch import MAX_WAYS
+from tailrace.graph.ops.switch import SWITCHES
 from tailrace.graph.order import CycleError, in_order
 from tailrace.registry import Error, ShapeError, Spec
 from tailrace.registry.errors import LimitError, UnsupportedOpError
 from tailrace.registry.ops import OPS
 
-if TYPE_CHECKING:
-    from tailrace.graph.extract import Copier
-
-SWITCHES = ("Switch", "_SwitchN")
 FETCH = "_Fetch"  # ends a region like a Merge, but it is an error if its one input is not computed
 WEIGHTLESS = (*SWITCHES, "Identity", "Const", "NoOp")  # regions may each have a copy of these
 
 
 class Choice(NamedTuple):
+    """What some Switches decide."""
+
     predicate: Tensor | None  # None stands for "this Merge has an input", where that is not certain
     ways: int
     merge: Node | None = None
@@ -40,20 +39,20 @@ ALWAYS: frozenset[tuple[Choice, int]] = frozenset()
 
 
 class Region:
+    """Guarded nodes, with the last ones, which others may need."""
+
     def __init__(self, ends: list[Node], nodes: list[Node]) -> None:
         self.name = ends[0].name
         self.ends = ends
         self.nodes = nodes
 
 
-def copy_with_conds(
-    copier: Copier, block: Block, nodes: list[Node], results: Sequence[Tensor]
-) -> list[Tensor]:
-    """Copies `nodes`. Returns the tensors under which the copier has the results."""
+def copy_with_conds(copier: Copier, block: Block, nodes: list[Node], results: Sequence[Tensor]) -> None:
+    """Fills a block, as `Copier.fill` would if there were no Switch or Merge among the nodes."""
     source = nodes[0].block
     fetches = [Node(source, tensor.node.name, FETCH, [tensor], {}, origin=tensor.node) for tensor in results]
-    _Level(_Work(copier, [*nodes, *fetches]), [*nodes, *fetches], {}, None).copy(block)
-    return [fetch.output() for fetch in fetches]
+    _Level(_Work(copier, nodes + fetches), nodes + fetches, {}, None).copy(block)
+    block.results = [copier[fetch.output()] for fetch in fetches]
 
 
 class _Work:
@@ -69,7 +68,7 @@ class _Work:
         for node in nodes:
             if node.op in SWITCHES:
                 ways = node.attrs.get("num_outs", 2)
-                if len(node.inputs) != 2 or not 0 < ways <= MAX_WAYS:
+                if len(node.inputs) != 2 or not 0 < ways <= MAX_OUTPUTS:
                     raise node.blame(ShapeError(f"{node.op} takes two inputs, and has at least one output"))
                 self.choices[node] = Choice(roots.get(node.inputs[1], node.inputs[1]), ways)
             if node.op in (*SWITCHES, "Identity") and node.inputs:
@@ -194,15 +193,13 @@ class _Level:
         elif taken := [i for i, tensor in enumerate(node.inputs) if self.tensor_guard(tensor) is not None]:
             copier.bind(node.output(), copier[node.inputs[taken[0]]])
             if node.output(1) in copier.live.tensors:
-                index = copier.add(block, node, "Const", [], {"value": np.array(taken[0], np.int32)})
+                index = add_node(block, node, "Const", [], {"value": np.array(taken[0], np.int32)})
                 copier.bind(node.output(1), index.output())
         else:
             dead = node.inputs[0]
-            error = node.blame(
-                Error(f"{dead.name} has no value: it is on the side of a Switch that was not taken")
-            )
-            attrs = {"error": error, "like": (Spec(dead.dtype, dead.shape),)}
-            copier.bind(node.output(), copier.add(block, node, "_Fail", [], attrs).output())
+            error = Error(f"{dead.name} has no value: it is on the side of a Switch that was not taken")
+            attrs = {"error": node.blame(error), "like": (Spec(dead.dtype, dead.shape),)}
+            copier.bind(node.output(), add_node(block, node, "_Fail", [], attrs).output())
 
     def _copy_region(self, region: Region, block: Block) -> None:
         copier = self.copier
@@ -210,15 +207,13 @@ class _Level:
         outputs = [tensor for end in region.ends if not self.guards[end] for tensor in self.work.used(end)]
         assert choice.predicate is not None
         # An If would take any tensor for a truth value.
-        predicate = copier.add(
-            block, switch, "EnsureShape", [copier[choice.predicate]], {"shape": ()}
-        ).output()
+        scalar = add_node(block, switch, "EnsureShape", [copier[choice.predicate]], {"shape": ()})
         branches = tuple(Block(block) for _ in range(choice.ways))
         for way, branch in enumerate(branches):
             _Level(self.work, region.nodes, self.made | {choice: way}, self).copy(branch)
             branch.results = [copier[tensor] for tensor in outputs]
         op = "If" if switch.op == "Switch" else "Case"
-        node = copier.add(block, region.ends[0], op, [predicate], {"blocks": branches})
+        node = add_node(block, region.ends[0], op, [scalar.output()], {"blocks": branches})
         for index, tensor in enumerate(outputs):
             copier.bind(tensor, node.output(index))
 
@@ -243,6 +238,7 @@ class _Level:
 
 
 def _all(guards: list[Guard]) -> Guard:
+    """The guard of a node that needs each of its inputs."""
     if None in guards:
         return None
     distinct = {guard for guard in guards if guard}
@@ -253,6 +249,7 @@ def _all(guards: list[Guard]) -> Guard:
 
 
 def _any(merge: Node, guards: list[Guard]) -> Guard:
+    """The guard of a Merge, which needs one. A choice drops out if each of its ways brings an input."""
     possible = [guard for guard in guards if guard is not None]
     if not possible:
         return None

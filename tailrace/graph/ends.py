@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection
 
 from tailrace.graph.node import Block, Node
+from tailrace.graph.ops.switch import SWITCHES
 from tailrace.registry.ops import OPS
 
 # What a graph carries for training, besides all that depends on it or shares a saver's scope.
@@ -20,7 +21,7 @@ def likely_inputs(root: Block) -> list[Node]:
     return [node for node in root.nodes if node.op.startswith("Placeholder") and node not in training]
 
 
-def likely_outputs(root: Block, internal: Collection[Node]) -> list[Node]:
+def likely_outputs(root: Block, internal: set[Node]) -> list[Node]:
     """The nodes that nothing uses, unless for training. Loose ends count only if there are no others."""
     training = for_training(root)
     used: set[Node] = set()
@@ -28,30 +29,25 @@ def likely_outputs(root: Block, internal: Collection[Node]) -> list[Node]:
     depth: dict[Node, int] = {}  # how many Switches are open
     for node in root.nodes:
         if node not in training:
-            sources = needs(node)
+            sources = _needs(node)
             used.update(sources)
             if node.op.startswith("Placeholder") or not driven.isdisjoint(sources):
                 driven.add(node)
-            opened = (node.op in ("Switch", "_SwitchN")) - (node.op == "Merge")
+            opened = (node.op in SWITCHES) - (node.op == "Merge")
             depth[node] = max((depth.get(source, 0) for source in sources), default=0) + opened
     ends = [node for node in depth if node not in used and node not in internal]
     ends = [node for node in ends if node.op not in OPS or OPS[node.op].outputs]
     # Every variable of a recovered loop has an Exit. If some of those are used, the rest are not results.
-    loops = {node.inputs[0].node for node in used if node.op == "Identity" and node.inputs}.intersection(
-        internal
-    )
-    likely = [
-        node
-        for node in ends
-        if node.reads
-        and node.reads[0].node not in loops
-        and depth[node] <= 0
-        and (node in driven or not training)
-    ]
-    return likely or ends
+    loops = {node.inputs[0].node for node in used if node.op == "Identity" and node.inputs} & internal
+
+    def loose(node: Node) -> bool:
+        unfed = bool(training) and node not in driven
+        return not node.reads or node.reads[0].node in loops or depth[node] > 0 or unfed
+
+    return [node for node in ends if not loose(node)] or ends
 
 
-def needs(node: Node) -> list[Node]:
+def _needs(node: Node) -> list[Node]:
     """The nodes that it waits for, with those that its blocks wait for."""
     inner = [control for block in node.blocks for item in block.walk() for control in item.controls]
     return [*(tensor.node for tensor in node.reads), *node.controls, *inner]
@@ -61,7 +57,7 @@ def downstream(root: Block, starts: Collection[Node], barrier: str = "") -> set[
     """`starts` and what depends on them, except by way of the op `barrier`."""
     found = set(starts)
     for node in root.nodes if found else ():
-        if node.op != barrier and not found.isdisjoint(needs(node)):
+        if node.op != barrier and not found.isdisjoint(_needs(node)):
             found.add(node)
     return found
 

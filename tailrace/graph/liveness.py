@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from tailrace.graph.node import Block, Node, Tensor
 from tailrace.registry import ShapeError
 
 
 class Liveness:
-    """`keeps` picks the nodes that are to keep all their outputs, whichever are in use."""
+    """`whole` picks the nodes that are to keep all their outputs, whichever are in use."""
 
     def __init__(
         self,
         fed: Collection[Tensor],
         wanted: Iterable[Tensor | Node],
-        keeps: Callable[[Node], bool] | None = None,
+        whole: Callable[[Node], bool] = lambda node: False,
     ) -> None:
         self.fed = fed
-        self.keeps = keeps
         self.nodes: set[Node] = set()
         self.tensors: set[Tensor] = set()  # those whose value is used
-        self.whole: set[Node] = set()  # those that are waited for
-        self.positions: dict[Node, set[int]] = {}  # the variables of a While, or the results of an If, in use
+        # The outputs of a While, an If, a Case or an IdentityN can go one by one. These stay.
+        self.positions: dict[Node, set[int]] = {}
+        self._whole = whole
+        self._awaited: set[Node] = set()
         self._params: dict[Tensor, tuple[Node, int]] = {}
         self._pending = list(wanted)
         while self._pending:
@@ -33,14 +34,14 @@ class Liveness:
                 self._use(item)
 
     def _wait_for(self, node: Node) -> None:
-        if node in self.whole or node.op == "_Param":
+        if node in self._awaited or node.op == "_Param":
             return
         if node.op.startswith("Placeholder") and node.output() in self.fed:
             return
-        self.whole.add(node)
+        self._awaited.add(node)
         self._run(node)
         if node.op == "IdentityN":
-            self._pending += map(node.output, range(len(node.inputs))) if self.keeps else node.inputs
+            self._keep_all(node)
 
     def _use(self, tensor: Tensor) -> None:
         self.tensors.add(tensor)
@@ -58,10 +59,8 @@ class Liveness:
         self._pending += node.controls
         if node.op == "IdentityN" or node.blocks:
             self.positions[node] = set()
-            if self.keeps and self.keeps(node):
-                self._pending += map(
-                    node.output, range(len(node.blocks[-1].results if node.blocks else node.inputs))
-                )
+            if self._whole(node):
+                self._keep_all(node)
         for block in node.blocks:
             self._pending += block.effects
             self._params |= {param: (node, index) for index, param in enumerate(block.params)}
@@ -70,21 +69,23 @@ class Liveness:
         elif node.op not in ("IdentityN", "_Fail"):
             self._pending += node.inputs
 
+    def _keep_all(self, node: Node) -> None:
+        for index in range(len(_sources(node)[0])):
+            self._keep(node, index)
+
     def _keep(self, node: Node, index: int) -> None:
         if index not in self.positions[node]:
             self.positions[node].add(index)
-            lists = [block.results for block in node.blocks[node.op == "While" :]]
-            if node.op in ("While", "IdentityN"):
-                lists.append(node.inputs)  # type: ignore[arg-type]
-            if any(index >= len(tensors) for tensors in lists):
-                raise node.blame(ShapeError(f"{node.name}:{index} is used, but there is no such output"))
-            self._pending += [tensors[index] for tensors in lists]
+            for tensors in _sources(node):
+                if index >= len(tensors):
+                    raise node.blame(ShapeError(f"{node.name}:{index} is used, but there is no such output"))
+                self._pending.append(tensors[index])
 
-    def inputs(self, node: Node) -> list[Tensor]:
+    def inputs(self, node: Node) -> Sequence[Tensor]:
         """Those of a node's inputs that are in use."""
-        if node.op == "While" or (node.op == "IdentityN" and node not in self.whole):
+        if node.op in ("While", "IdentityN"):
             return [node.inputs[index] for index in sorted(self.positions[node])]
-        return [] if node.op == "_Fail" else list(node.inputs)
+        return () if node.op == "_Fail" else node.inputs
 
     def results(self, node: Node, block: Block) -> list[Tensor]:
         """Those of the results of one of a node's blocks that are in use."""
@@ -108,3 +109,10 @@ class Liveness:
             [tensor for tensor in tensors if tensor.node.block is node.block and tensor not in self.fed],
             [control for control in controls if control.block is node.block and control in self.nodes],
         )
+
+
+def _sources(node: Node) -> list[Sequence[Tensor]]:
+    """The lists from which each output takes the tensor at its own position."""
+    if node.op == "While":
+        return [node.blocks[1].results, node.inputs]
+    return [block.results for block in node.blocks] or [node.inputs]

@@ -1,6 +1,6 @@
-"""The one traversal that loading and pruning share.
+"""The two traversals that loading and pruning share.
 
-networkx has it too, but importing that takes longer than loading most models, so it is
+networkx has them too, but importing that takes longer than loading most models, so it is
 imported only to describe a cycle.
 """
 
@@ -17,6 +17,16 @@ NAMES_SHOWN = 6
 
 class CycleError(FileError):
     """Nodes wait for each other."""
+
+
+def reachable(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> set[T]:
+    found = set(starts)
+    pending = list(found)
+    while pending:
+        new = set(neighbours(pending.pop())) - found
+        found |= new
+        pending += new
+    return found
 
 
 def in_order(ends: Iterable[T], needs: Callable[[T], Iterable[T]]) -> list[T]:

@@ -151,9 +151,8 @@ def gather(params: Any, indices: Any, *, axis: Any = None, batch_dims: int = 0, 
     indices = as_tensor(indices)
     if batch_dims < 0:
         batch_dims += known_rank(indices, "a negative batch_dims")
-    return apply(
-        "GatherV2", params, indices, batch_dims if axis is None else axis, batch_dims=batch_dims, name=name
-    )
+    axis = batch_dims if axis is None else axis
+    return apply("GatherV2", params, indices, axis, batch_dims=batch_dims, name=name)
 
 
 def gather_nd(params: Any, indices: Any, name: Name = None) -> Tensor:
@@ -180,9 +179,9 @@ def where(condition: Any, x: Any = None, y: Any = None, name: Name = None) -> Te
     """x where the condition holds and y elsewhere, all broadcast. Without them, the true coordinates."""
     if (x is None) != (y is None):
         raise ShapeError("where takes both x and y, or neither")
-    return (
-        apply("Where", condition, name=name) if x is None else apply("SelectV2", condition, x, y, name=name)
-    )
+    if x is None:
+        return apply("Where", condition, name=name)
+    return apply("SelectV2", condition, x, y, name=name)
 
 
 def boolean_mask(tensor: Any, mask: Any, name: Name = None) -> Tensor:

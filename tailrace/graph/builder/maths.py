@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from tailrace.graph.apply import apply, as_tensor
 from tailrace.graph.builder.arrays import all_axes, identity, known_rank, transpose, where
@@ -13,9 +13,7 @@ from tailrace.graph.node import Tensor
 from tailrace.graph.operators import Operators
 from tailrace.graph.ops.rules import axis_index
 from tailrace.registry import ShapeError, dtypes
-from tailrace.registry.ops import OPS
-
-F = TypeVar("F", bound=Callable[..., Any])
+from tailrace.registry.ops import OPS, F
 
 
 def _described(function: F, op: str) -> F:
@@ -107,7 +105,8 @@ def reduce_logsumexp(
 
 def matmul(a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False, name: Name = None) -> Tensor:
     """Multiplies the matrices in the last two axes. The axes before them broadcast."""
-    conjugates = getattr(a, "dtype", None) in dtypes.COMPLEX  # which the op does when it transposes
+    # The op conjugates what it transposes, which has to be undone.
+    conjugates = any(getattr(x, "dtype", None) in dtypes.COMPLEX for x in (a, b))
     a = apply("Conj", a) if conjugates and transpose_a else a
     b = apply("Conj", b) if conjugates and transpose_b else b
     return apply("BatchMatMulV2", a, b, adj_x=transpose_a, adj_y=transpose_b, name=name)

@@ -64,16 +64,16 @@ def normal(
     name: Name = None,
 ) -> Tensor:
     """Normally distributed numbers, new in each run."""
-    return apply(
-        "AddV2", apply("RandomStandardNormal", shape, dtype=dtype, **_seeds(seed)) * stddev, mean, name=name
-    )
+    standard = apply("RandomStandardNormal", shape, dtype=dtype, **_seeds(seed))
+    return apply("AddV2", standard * stddev, mean, name=name)
 
 
 def stateless_normal(
     shape: Any, seed: Any, mean: Any = 0.0, stddev: Any = 1.0, dtype: Any = "float32", name: Name = None
 ) -> Tensor:
     """Normally distributed numbers."""
-    return apply("AddV2", apply("StatelessRandomNormal", shape, seed, dtype=dtype) * stddev, mean, name=name)
+    standard = apply("StatelessRandomNormal", shape, seed, dtype=dtype)
+    return apply("AddV2", standard * stddev, mean, name=name)
 
 
 def categorical(

@@ -1,25 +1,103 @@
-"""What applies to every node added within a `with` block."""
+"""Where the next node goes: its graph and block, the start of its name, and what it waits for."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from contextlib import AbstractContextManager
-from typing import cast
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tailrace.graph.apply import builder
-from tailrace.graph.graph import Graph
-from tailrace.graph.node import Node, Tensor
+from tailrace.graph.apply import Builder, as_tensor, builder, current
+from tailrace.graph.node import Block, Node, Tensor
+from tailrace.registry import Error
+from tailrace.registry.folding import infer_values
+from tailrace.registry.ops import OPS
+
+if TYPE_CHECKING:
+    from tailrace.graph.graph import Graph
+
+_PACKAGE = __file__.rpartition(os.path.join("graph", "builder"))[0]
 
 
-def current_graph() -> Graph:
-    return cast(Graph, builder())
+class Scope(NamedTuple):
+    """The builder of a user's graph. Each `with` makes a changed copy the current one."""
+
+    outer: Builder | None  # the one to go back to
+    graph: Graph
+    block: Block
+    prefix: str = ""
+    controls: tuple[Node, ...] = ()
+
+    def free_name(self, name: str) -> str:
+        return self.graph.nodes.free_name(self.prefix + name)
+
+    def add(self, op: str, inputs: Sequence[Tensor], attrs: dict[str, Any], name: str | None = None) -> Any:
+        node = Node(self.block, self.free_name(name or op), op, inputs, attrs, self.controls, None, _caller())
+        specs = [tensor.spec for tensor in inputs]
+        try:
+            for source in (*[tensor.node for tensor in inputs], *self.controls):
+                self._check_visible(source)
+            node.known_specs = infer_values(OPS[op], specs, attrs)
+        except Error as error:
+            raise node.blame(error, specs) from None
+        self.graph.nodes.insert(node)
+        if self.block.parent and (OPS[op].stateful or any(inner.effects for inner in node.blocks)):
+            self.block.effects.append(node)
+        return node.outputs or node
+
+    def _check_visible(self, source: Node) -> None:
+        block: Block | None = self.block
+        while block is not source.block:
+            if block is None:
+                raise Error(f"{source.name} belongs to another graph, or to a loop or branch that has ended")
+            block = block.parent
 
 
-def name_scope(name: str) -> AbstractContextManager[None]:
+def _caller() -> tuple[str, int] | None:
+    """The user's file and line."""
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame = frame.f_back
+    return (frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+
+def scope() -> Scope:
+    if not isinstance(found := builder(), Scope):
+        raise Error("a lowering cannot use scopes, loops, branches or variables")
+    return found
+
+
+def enter(graph: Graph) -> None:
+    """A graph that is being built already goes on where it is."""
+    outer = current.get()
+    again = isinstance(outer, Scope) and outer.graph is graph
+    current.set(scope()._replace(outer=outer) if again else Scope(outer, graph, graph.root))
+
+
+def leave() -> None:
+    current.set(scope().outer)
+
+
+@contextmanager
+def changed(**fields: Any) -> Iterator[None]:
+    current.set(scope()._replace(outer=scope(), **fields))
+    try:
+        yield
+    finally:
+        leave()
+
+
+@contextmanager
+def name_scope(name: str) -> Iterator[None]:
     """Puts `name/` in front of the names of the nodes added inside."""
-    return current_graph().name_scope(name)
+    with changed(prefix=f"{scope().prefix}{name}/"):
+        yield
 
 
-def control_dependencies(control_inputs: Iterable[Node | Tensor]) -> AbstractContextManager[None]:
+@contextmanager
+def control_dependencies(control_inputs: Iterable[Node | Tensor]) -> Iterator[None]:
     """The nodes added inside run only after these have."""
-    return current_graph().control_dependencies(control_inputs)
+    nodes = [item if isinstance(item, Node) else as_tensor(item).node for item in control_inputs]
+    with changed(controls=(*scope().controls, *nodes)):
+        yield

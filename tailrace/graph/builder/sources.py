@@ -10,6 +10,7 @@ from tailrace.graph.apply import apply, as_tensor
 from tailrace.graph.apply import constant as add_constant
 from tailrace.graph.node import Tensor
 from tailrace.registry import ShapeError, dtypes
+from tailrace.registry.neutral import zero
 
 Name = str | None
 
@@ -29,9 +30,7 @@ def constant(value: Any, dtype: Any = None, shape: Any = None, name: Name = None
     array = dtypes.as_array(value, None if dtype is None else dtypes.as_dtype(dtype))
     if shape is not None:
         try:
-            array = (
-                np.broadcast_to(array.reshape(()), shape).copy() if array.size == 1 else array.reshape(shape)
-            )
+            array = np.full(shape, array.reshape(())) if array.size == 1 else array.reshape(shape)
         except ValueError:
             raise ShapeError(f"{array.size} values cannot fill the shape {list(shape)}") from None
     return add_constant(array.copy() if array.flags.writeable else array, name=name)
@@ -39,13 +38,12 @@ def constant(value: Any, dtype: Any = None, shape: Any = None, name: Name = None
 
 def fill(dims: Any, value: Any, name: Name = None) -> Tensor:
     """A tensor of the shape `dims`, all of one value."""
-    return apply("Fill", [dims] if isinstance(dims, int) else dims, value, name=name)
+    return apply("Fill", [dims] if isinstance(dims, (int, np.integer)) else dims, value, name=name)
 
 
 def zeros(shape: Any, dtype: Any = "float32", name: Name = None) -> Tensor:
     """Zeros, or empty strings."""
-    dtype = dtypes.as_dtype(dtype)
-    return fill(shape, b"" if dtype == dtypes.string else np.zeros((), dtype), name)
+    return fill(shape, zero(dtypes.as_dtype(dtype)), name)
 
 
 def ones(shape: Any, dtype: Any = "float32", name: Name = None) -> Tensor:
@@ -55,14 +53,16 @@ def ones(shape: Any, dtype: Any = "float32", name: Name = None) -> Tensor:
 
 def zeros_like(input: Any, dtype: Any = None, name: Name = None) -> Tensor:
     """Zeros in the shape of `input`."""
-    return (
-        apply("ZerosLike", input, name=name) if dtype is None else zeros(apply("Shape", input), dtype, name)
-    )
+    if dtype is None:
+        return apply("ZerosLike", input, name=name)
+    return zeros(apply("Shape", input), dtype, name)
 
 
 def ones_like(input: Any, dtype: Any = None, name: Name = None) -> Tensor:
     """Ones in the shape of `input`."""
-    return apply("OnesLike", input, name=name) if dtype is None else ones(apply("Shape", input), dtype, name)
+    if dtype is None:
+        return apply("OnesLike", input, name=name)
+    return ones(apply("Shape", input), dtype, name)
 
 
 def range(start: Any, limit: Any = None, delta: Any = 1, dtype: Any = None, name: Name = None) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tailrace.graph.apply import apply, as_tensor
-from tailrace.graph.builder.scopes import control_dependencies, current_graph
+from tailrace.graph.builder.scopes import control_dependencies, scope
 from tailrace.graph.builder.sources import Name
 from tailrace.graph.node import Tensor
 from tailrace.graph.operators import Operators
@@ -30,7 +30,7 @@ class Variable(Operators):
             "VarHandleOp", dtype=value.dtype, shape=value.shape, name=name or "Variable"
         )
         self.name = self.handle.node.attrs["shared_name"] = self.handle.node.name
-        current_graph().variables[self.name] = partial(np.asarray, value)
+        scope().graph.variables[self.name] = partial(np.asarray, value)
 
     @property
     def dtype(self) -> DType:

@@ -1,13 +1,22 @@
-"""TensorFlow's file formats. protobuf is imported only once a file is read or written."""
+"""TensorFlow's file formats. protobuf is imported only once a file is read or written.
+
+A model is loaded in these steps:
+
+    reading      finds the file that a path means; `parsing` makes a message of it, by our `schema`
+    meta_graph   chooses the signature, and learns from `saver` what the `checkpoint` holds for whom
+    graph_def    decodes nodes and functions into `records`, and links them by their `ports`
+    frames       recovers TensorFlow 1's loops, so that every loop is a record with two functions
+    inlining     makes the nodes: calls are inlined, other functions become blocks, `refs` become resources
+
+It is saved in two: `freezing` makes a copy that needs no other file, and `writing` encodes that.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from tailrace.graph.graph import Graph
-from tailrace.graph.node import Tensor
-from tailrace.registry import Spec
 
 
 def load(
@@ -22,19 +31,3 @@ def load(
     from tailrace.graph.files.reading import read_model
 
     return read_model(os.fspath(path), signature, tags)
-
-
-def signatures(
-    path: str | os.PathLike[str], tags: str | Iterable[str] | None = None
-) -> dict[str, tuple[dict[str, Spec], ...]]:
-    """For each signature that a model declares, its inputs and its outputs."""
-    from tailrace.graph.files.reading import read_signatures
-
-    return read_signatures(os.fspath(path), tags)
-
-
-def save(graph: Graph, path: str | os.PathLike[str], outputs: Sequence[Tensor] | None) -> None:
-    """Writes one frozen GraphDef: as text if the name ends in .pbtxt, else binary."""
-    from tailrace.graph.files.writing import write_graph
-
-    write_graph(graph, os.fspath(path), outputs)

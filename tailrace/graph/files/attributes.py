@@ -5,7 +5,7 @@ from __future__ import annotations
 import types
 import typing
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,8 @@ from tailrace.registry import DType, Shape
 from tailrace.registry.errors import FileError
 from tailrace.registry.ops import REQUIRED, Op
 
+LOSSLESS = "surrogateescape"  # text attributes hold any bytes, which come back as they were
+
 
 class Kind(NamedTuple):
     field: str  # of AttrValue, and of its list
@@ -37,13 +39,7 @@ _KINDS: dict[Any, Kind] = {
     int: Kind("i", "an int", write=int),
     float: Kind("f", "a float", write=float),
     bytes: Kind("s", "a string"),
-    # Text attributes hold any bytes, which come back as they were.
-    str: Kind(
-        "s",
-        "a string",
-        lambda s: s.decode(errors="surrogateescape"),
-        lambda s: s.encode(errors="surrogateescape"),
-    ),
+    str: Kind("s", "a string", partial(bytes.decode, errors=LOSSLESS), partial(str.encode, errors=LOSSLESS)),
     DType: Kind("type", "a dtype", read_dtype, NUMBERS.__getitem__),
     Shape: Kind("shape", "a shape", read_shape),
     np.ndarray: Kind("tensor", "a tensor"),
@@ -93,7 +89,7 @@ def read_attr(name: str, value: Message, kind: Kind, tensors: TensorReader) -> A
 
 def write_attrs(op: Op, attrs: dict[str, Any], target: Message) -> None:
     for name, default, kind in _kinds(op):
-        if attrs[name] is None and default is None and (kind is None or kind.field != "shape" or kind.many):
+        if attrs[name] is None and default is None and kind != _KINDS[Shape]:  # there it is an open rank
             continue
         if kind is None:
             raise FileError(f"the attribute {name!r} has a type that a file cannot hold")

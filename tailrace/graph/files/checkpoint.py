@@ -57,9 +57,10 @@ class Checkpoint:
             entry = self._entry(key)
             _, shape = read_layout(entry.dtype, entry.shape)
             box = _described(part, shape) if part else tuple(map(range, shape))
-            array = (
-                self._assembled(key, entry, shape, box) if entry.slices else self._stored(entry)[_cut(box)]
-            )
+            if entry.slices:
+                array = self._assembled(key, entry, shape, box)
+            else:
+                array = self._stored(entry)[_cut(box)]
             array = np.require(array, requirements=("C_CONTIGUOUS", "ALIGNED"))
         array.flags.writeable = False
         return array
@@ -151,16 +152,13 @@ def _described(part: bytes, shape: Ints) -> Box:
     *sizes, text = part.split(b" ")
     words = [re.fullmatch(rb"-|([0-9]{1,18}),([0-9]{1,18})", word) for word in text.split(b":")]
     if sizes != [b"%d" % size for size in shape] or None in words:
-        raise FileError(
-            f"it has the shape {list(shape)}, but the graph asks for {part.decode(errors='replace')!r}"
-        )
+        asked = part.decode(errors="replace")
+        raise FileError(f"it has the shape {list(shape)}, but the graph asks for {asked!r}")
     return _box(tuple((int(word[1] or 0), int(word[2] or WHOLE)) for word in words if word), shape)
 
 
 def _box(extents: tuple[tuple[int, int], ...], shape: Ints) -> Box:
-    box = tuple(
-        range(at, size if length == WHOLE else at + length) for (at, length), size in zip(extents, shape)
-    )
+    box = tuple(range(at, size if n == WHOLE else at + n) for (at, n), size in zip(extents, shape))
     if len(extents) != len(shape) or not all(0 <= r.start <= r.stop <= size for r, size in zip(box, shape)):
         raise FileError(f"a slice lies outside its shape, {list(shape)}")
     return box

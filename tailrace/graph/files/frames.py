@@ -9,7 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from tailrace.graph.files.records import Function, Output, Record, check_nesting
+from tailrace.graph.files.records import Function, Output, Record
+from tailrace.graph.limits import check_nesting
 from tailrace.graph.order import in_order
 from tailrace.registry.errors import FileError
 

@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
-from tailrace.graph.files import notes, schema
+from tailrace.graph.files import notes
 from tailrace.graph.files.attributes import read_attrs
 from tailrace.graph.files.frames import MARKERS, ordered
 from tailrace.graph.files.inlining import build
-from tailrace.graph.files.ports import ANY_OUTPUTS, output_names, position
-from tailrace.graph.files.records import CALL, Function, Record, check_nesting
+from tailrace.graph.files.ports import link, node_name
+from tailrace.graph.files.records import CALL, Function, Record
 from tailrace.graph.files.refs import REF_OPS, read_ref_attrs
 from tailrace.graph.files.schema import Message
-from tailrace.graph.files.tensors import DTYPES, TensorReader
-from tailrace.graph.graph import Graph
-from tailrace.graph.node import Node
-from tailrace.registry import Error, Spec, dtypes
+from tailrace.graph.files.tensors import TensorReader
+from tailrace.graph.files.undeclared import Undeclared, guessed_outputs
+from tailrace.graph.graph import UNDECLARED, Graph
+from tailrace.graph.limits import check_nesting
+from tailrace.graph.order import reachable
+from tailrace.registry import Error
 from tailrace.registry.errors import FileError, UnsupportedOpError
 from tailrace.registry.ops import OPS
 
@@ -37,8 +39,6 @@ FUNCTION_ATTRS = {
     "If": ("else_branch", "then_branch"),
     "Case": ("branches",),
 }
-# Where an op that we do not know says what it produces, so that its outputs can be fed.
-OUTPUT_TYPE_ATTRS = ("output_types", "Tout", "component_types", "dtypes", "out_type", "output_type", "dtype")
 SHORT_NODE = 1024  # bytes; a longer one is not worth keeping to recognise its twins
 LAST_WITHOUT_SCALAR_PLACEHOLDERS = 21  # up to this producer version, an empty shape means any shape
 
@@ -46,7 +46,7 @@ LAST_WITHOUT_SCALAR_PLACEHOLDERS = 21  # up to this producer version, an empty s
 def read_graph(graph_def: Message, wanted: Iterable[str] | None = None) -> Graph:
     """With `wanted`, leaves out the calls that the nodes of those names do not need."""
     noted = notes.take(graph_def)
-    graph = build(Reader(graph_def).top_level(wanted))
+    graph = build(_Reader(graph_def).top_level(wanted))
     if noted:
         noted.apply(graph)
     for field in ("node", "library", "debug_info"):
@@ -55,14 +55,14 @@ def read_graph(graph_def: Message, wanted: Iterable[str] | None = None) -> Graph
     return graph
 
 
-class Reader:
+class _Reader:
     """Decodes a function only once something calls it."""
 
     def __init__(self, graph_def: Message) -> None:
         self.graph_def = graph_def
         self.library = {function.signature.name: function for function in graph_def.library.function}
         self.functions: dict[str, Function] = {}
-        self.seen: dict[bytes, tuple[dict[str, Any], bytes]] = {}
+        self.seen: dict[bytes, tuple[dict[str, Any], bytes]] = {}  # attributes and origin, by encoding
         self.calling: list[str] = []
         self.tensors = TensorReader()
 
@@ -70,7 +70,7 @@ class Reader:
         nodes = list(self.graph_def.node)
         if wanted is not None and self.library:
             nodes = self._without_other_calls(nodes, wanted)
-        return Function([], ordered(self._linked(nodes, {}, False)))
+        return Function([], ordered(self._linked(nodes, {}, inner=False)))
 
     def _without_other_calls(self, nodes: list[Message], wanted: Iterable[str]) -> list[Message]:
         sources = {node.name: [node_name(text) for text in node.input] for node in nodes}
@@ -97,12 +97,13 @@ class Reader:
         signature = message.signature
         args = [Record(arg.name, "_Param") for arg in signature.input_arg]
         scope = {arg.name: arg for arg in args}
-        records = self._linked(message.node_def, scope, True)
+        records = self._linked(message.node_def, scope, inner=True)
         # Results and control outputs are linked like a node's inputs, and so follow it out of its loops.
         end = Record(signature.name, "IdentityN")
         names = [arg.name for arg in signature.output_arg]
         returned = [message.ret.get(name, name).lstrip("^") for name in names]
-        _link(end, [*returned, *sorted(f"^{name}" for name in message.control_ret.values())], scope, True)
+        awaited = sorted(f"^{name}" for name in message.control_ret.values())
+        link(end, returned + awaited, scope, inner=True)
         if end.op == "_Fail":
             raise end.attrs["error"]
         records = [record for record in ordered([*args, *records, end]) if record.op != "_Param"]
@@ -119,7 +120,7 @@ class Reader:
             if scope.setdefault(record.name, record) is not record:
                 raise FileError(f"two nodes are called {record.name}")
         for record, inputs in pairs:
-            _link(record, inputs, scope, inner)
+            link(record, inputs, scope, inner)
             if record.functions:
                 _check_call(record)
         return [record for record, _ in pairs]
@@ -179,78 +180,9 @@ class Reader:
             record.attrs = {"frame": given["frame_name"].s, "constant": given["is_constant"].b}
             record.attrs["reference"] = node.op == "RefEnter"
         elif op not in MARKERS:
-            record.attrs, record.specs = {"ports": {}}, _declared_outputs(op, given)
+            record.attrs, record.specs = {UNDECLARED: Undeclared()}, guessed_outputs(op, given)
             if op.startswith("_") and op[1:2].isupper():
                 raise UnsupportedOpError(f"{op} is internal to the program that wrote the file")
-
-
-def declared_late(node: Node) -> tuple[dict[str, Any], list[int]]:
-    """For an op declared since it was loaded: its attributes, and where the outputs in its `ports` are."""
-    try:
-        attrs = read_attrs(OPS[node.op], schema.new("NodeDef", node.origin).attr, TensorReader())
-        places = [position(output_names(node.op, attrs), port, True) for port in node.attrs["ports"]]
-        if None in places:
-            raise FileError(
-                f"the file uses the outputs {', '.join(node.attrs['ports'])}, which {node.op} lacks"
-            )
-    except Error as error:
-        raise node.blame(error) from None
-    return attrs, [place for place in places if place is not None]
-
-
-def node_name(text: str) -> str:
-    """The node meant by `name`, `name:1` or `^name`."""
-    return text.removeprefix("^").partition(":")[0]
-
-
-def reachable(starts: Iterable[str], neighbours: Callable[[str], Iterable[str]]) -> set[str]:
-    found = set(starts)
-    pending = list(found)
-    while pending:
-        new = set(neighbours(pending.pop())) - found
-        found |= new
-        pending += new
-    return found
-
-
-def _declared_outputs(op: str, given: Message) -> tuple[Spec, ...]:
-    for key in OUTPUT_TYPE_ATTRS:
-        if key in given:
-            numbers = given[key].list.type or [given[key].type]
-            return tuple(Spec(DTYPES.get(number, dtypes.unknown), None) for number in numbers)
-    return (Spec(dtypes.uint8 if op in ("DecodeJpeg", "DecodeGif", "DecodeBmp") else dtypes.unknown, None),)
-
-
-def _link(record: Record, inputs: Iterable[str], scope: dict[str, Record], inner: bool) -> None:
-    for text in inputs:
-        control = text[:1] == "^"
-        name, _, port = text[control:].partition(":")
-        if port and not inner and (control or ":" in port):  # a name with a colon of its own
-            name, _, port = (text[1:], "", "") if control else text.rpartition(":")
-        source = scope.get(name)
-        if source is None:
-            raise FileError(f"{record.name} has the input {text}, but there is no node called {name}")
-        if control:
-            record.controls.append(source)
-        elif (index := _output(source, port, inner)) is None:
-            record.refuse(FileError(f"its input {text} does not exist: {source.op} has no such output"))
-        else:
-            record.inputs.append((source, index))
-
-
-def _output(source: Record, port: str, inner: bool) -> int | None:
-    if source.functions:
-        last = source.functions[-1]
-        index = position(tuple(last.result_names) if source.attrs.get("direct") else ANY_OUTPUTS, port, inner)
-        return index if index is not None and index < len(last.results) else None
-    if source.op in OPS:
-        return position(output_names(source.op, source.attrs), port, inner)
-    if source.op in REF_OPS or source.op in MARKERS:
-        return position(("output",), port, inner)
-    if ":" in port and inner:  # the op is not declared, so its outputs are numbered as they are met
-        ports = source.attrs["ports"]
-        return ports.setdefault(port, len(ports))
-    return position(ANY_OUTPUTS, port, inner)
 
 
 def _check_call(record: Record) -> None:

@@ -36,11 +36,16 @@ class _Inliner:
 
     def add(self, node: Node, invented: bool = False) -> Node:
         if invented or node.name in self.graph.nodes:
-            while (name := self.graph.unique_name(node.name)) in self.reserved:
+            while (name := self.graph.nodes.free_name(node.name)) in self.reserved:
                 node.name = f"{name}_"
             node.name = name
             self.graph.internal.add(node)
-        return self.graph.insert(node)
+        return self.graph.nodes.insert(node)
+
+    def _helper(
+        self, call: Node, part: str, op: str, inputs: Sequence[Tensor], controls: Sequence[Node]
+    ) -> Node:
+        return self.add(Node(call.block, f"{call.name}/{part}", op, inputs, {}, controls), invented=True)
 
     def expand(
         self, function: Function, args: Sequence[Tensor], place: Place
@@ -60,7 +65,7 @@ class _Inliner:
                 name += "_"
             node = Node(block, name, record.op, inputs, record.attrs, controls, record.specs, record.origin)
             if record.functions:
-                node, finished[record] = self._functional(node, record, function.switches, prefix)
+                node, finished[record] = self._functional(node, record, function.has_switches, prefix)
             elif record.op in REF_OPS or (self.refs.handles and self.refs.touches(node)):
                 node = finished[record] = self.refs.rewrite(node)
             else:
@@ -74,39 +79,37 @@ class _Inliner:
         return results, [finished[record] for record in function.effects if record in finished]
 
     def _functional(self, node: Node, record: Record, switches: bool, prefix: str) -> tuple[Node, Node]:
-        """The node with the call's name and outputs, and the one that control inputs wait for."""
+        """The node with the record's name and outputs, and the one that control inputs wait for."""
         block, name, recovered = node.block, node.name, record.functions[0].recovered
         if switches and not recovered:  # none of a call runs if one argument comes from a side not taken
-            gate = Node(block, f"{name}/arguments", "IdentityN", node.inputs, {}, node.controls)
-            node.controls = (self.add(gate, True),)
+            node.controls = (self._helper(node, "arguments", "IdentityN", node.inputs, node.controls),)
         elif len(node.controls) > 1:
-            node.controls = (self.add(Node(block, f"{name}/start", "NoOp", [], {}, node.controls), True),)
+            node.controls = (self._helper(node, "start", "NoOp", [], node.controls),)
 
         if record.op == CALL:
-            results, effects = self.expand(
-                record.functions[0], node.inputs, Place(block, f"{name}/", node.controls)
-            )
-            end = self.add(Node(block, f"{name}/effects", "NoOp", [], {}, [*node.controls, *effects]), True)
+            place = Place(block, f"{name}/", node.controls)
+            results, effects = self.expand(record.functions[0], node.inputs, place)
+            end = self._helper(node, "effects", "NoOp", [], [*node.controls, *effects])
             return self.add(Node(block, name, "IdentityN", results, {}, [end])), end
 
         labels = BLOCK_NAMES.get(record.op) or [f"branch{i}" for i in range(len(record.functions))]
-        blocks = tuple(Block(block) for _ in labels)
-        for inner, label, function in zip(blocks, labels, record.functions):
-            place = Place(inner, prefix if recovered else f"{name}/{label}/")
-            args: Sequence[Tensor] = node.inputs[1:]
-            if record.op == "While":
-                args = [
-                    inner.add_param(place.prefix + a.name, like=t) for a, t in zip(function.args, node.inputs)
-                ]
-            inner.results, inner.effects = self.expand(function, args, place)
-        node.attrs = {"blocks": blocks}
+        prefixes = [prefix if recovered else f"{name}/{label}/" for label in labels]
+        node.attrs = {"blocks": tuple(self._block(node, *each) for each in zip(record.functions, prefixes))}
         if record.op != "While":
-            node.inputs = node.inputs[:1]
+            node.inputs = node.inputs[:1]  # the blocks use the others directly
             return self.add(node), node
         results = self._without_constants(node)
         node.name = f"{name}/loop"
-        self.add(node, True)
-        return self.add(Node(block, name, "IdentityN", results, {}, [node]), recovered), node
+        self.add(node, invented=True)
+        return self.add(Node(block, name, "IdentityN", results, {}, [node]), invented=recovered), node
+
+    def _block(self, node: Node, function: Function, prefix: str) -> Block:
+        block = Block(node.block)
+        args: Sequence[Tensor] = node.inputs[1:]
+        if node.op == "While":
+            args = [block.add_param(prefix + a.name, like=x) for a, x in zip(function.args, node.inputs)]
+        block.results, block.effects = self.expand(function, args, Place(block, prefix))
+        return block
 
     def _without_constants(self, loop: Node) -> list[Tensor]:
         """Makes each variable that the body hands on unchanged a direct use of its first value.
@@ -128,7 +131,7 @@ class _Inliner:
             for index in constant:
                 param = block.params[index]
                 param.node.op = "Identity"
-                self.add(param.node, True)
+                self.add(param.node, invented=True)
             block.nodes += rest
             block.params = [block.params[index] for index in kept]
         body.results = [body.results[index] for index in kept]

@@ -8,9 +8,11 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from tailrace.graph.apply import apply
+from tailrace.graph.builder.scopes import name_scope
 from tailrace.graph.files import schema
 from tailrace.graph.files.checkpoint import Checkpoint, Stored
-from tailrace.graph.files.graph_def import node_name, read_graph
+from tailrace.graph.files.graph_def import read_graph
+from tailrace.graph.files.ports import node_name
 from tailrace.graph.files.saver import Restore, restores
 from tailrace.graph.files.schema import Message
 from tailrace.graph.files.tensors import DTYPES, NUMBERS, read_shape, write_tensor
@@ -27,8 +29,10 @@ INIT_SIGNATURE = "__saved_model_init_op"
 # The first of these that a graph has lists the ops that set it up.
 INIT_COLLECTIONS = ("saved_model_main_op", "legacy_init_op", "table_initializer")
 
+Tags = str | Iterable[str] | None
 
-def tagged(saved_model: Message, tags: str | Iterable[str] | None) -> Message:
+
+def tagged(saved_model: Message, tags: Tags) -> Message:
     graphs = saved_model.meta_graphs
     if not graphs:
         raise FileError("it holds no graph")
@@ -139,9 +143,9 @@ def _restore(graph: Graph, checkpoint: Checkpoint, restored: list[Restore]) -> N
     if not restored:  # without a saver, variables are stored under their own names
         names = [node.attrs["shared_name"] for node in graph.root.nodes if node.op == "VarHandleOp"]
         keys = {name: name.encode(errors="surrogateescape") for name in names}
-        graph.variables = {
-            n: Stored(checkpoint, key, b"") for n, key in keys.items() if key in checkpoint.entries
-        }
+        for name, key in keys.items():
+            if key in checkpoint.entries:
+                graph.variables[name] = Stored(checkpoint, key, b"")
     for target, tensors in restored:
         node = graph.nodes.get(target)
         if node and node.op == "ReadVariableOp" and node.inputs:  # what a reference variable has become
@@ -153,5 +157,5 @@ def _restore(graph: Graph, checkpoint: Checkpoint, restored: list[Restore]) -> N
 
 
 def _import(graph: Graph, table: Node, contents: list[np.ndarray]) -> Node:
-    with graph, graph.name_scope(f"{table.name}/restore"):
+    with graph, name_scope(f"{table.name}/restore"):
         return apply("LookupTableImportV2", table.output(), *contents)

@@ -41,9 +41,8 @@ def take(graph_def: Message) -> Notes | None:
     def texts(key: str) -> list[str]:
         return [text.decode(errors="replace") for text in attr[key].list.s]
 
-    notes = Notes(
-        [dict(zip(texts(f"_{side}_keys"), texts(f"_{side}"))) for side in SIDES], texts("_initializers")
-    )
+    sides = [dict(zip(texts(f"_{side}_keys"), texts(f"_{side}"))) for side in SIDES]
+    notes = Notes(sides, texts("_initializers"))
     waits = {f"^{name}" for name in notes.initializers}
     for node in graph_def.node if waits else ():
         node.input[:] = [text for text in node.input if text not in waits]

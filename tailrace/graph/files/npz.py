@@ -12,24 +12,16 @@ from tailrace.registry.dtypes import bfloat16, float32, string
 from tailrace.registry.errors import FileError
 
 STORED_AS: dict[Any, Any] = {string: bytes, bfloat16: float32}
+NOT_ARRAYS = "it is another kind of file, or holds Python objects; save text as np.str_"
 
 
 def read_arrays(file: IO[bytes], name: str) -> Any:
     """The array of a .npy file, or the dict of a .npz."""
     try:
         stored = np.load(file)
-        return (
-            stored
-            if isinstance(stored, np.ndarray)
-            else {key: np.asarray(stored[key]) for key in stored.files}
-        )
+        return stored if isinstance(stored, np.ndarray) else {key: np.asarray(stored[key]) for key in stored}
     except Exception as problem:  # NumPy lets through whatever zipfile, zlib and its header parser raise
-        pickled = "pickle" in str(problem)
-        cause = (
-            "it is another kind of file, or holds Python objects; save text as np.str_"
-            if pickled
-            else problem
-        )
+        cause = NOT_ARRAYS if "pickle" in str(problem) else problem
         raise FileError(f"{name} cannot be read as NumPy arrays: {cause}") from None
 
 

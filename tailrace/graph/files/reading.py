@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
 
 from tailrace.graph.collector import paused_collector
 from tailrace.graph.files.graph_def import read_graph
-from tailrace.graph.files.meta_graph import read_meta_graph, signature_specs, tagged
+from tailrace.graph.files.meta_graph import Tags, read_meta_graph, signature_specs, tagged
 from tailrace.graph.files.parsing import parse, parse_text
 from tailrace.graph.files.schema import Message
 from tailrace.graph.graph import Graph
@@ -18,8 +17,6 @@ from tailrace.registry.mapped import SAVED_MODEL, about, inside, opened
 
 GRAPH_SUFFIXES = (".meta", ".pb", ".pbtxt")  # in a folder, the first of these that it has is meant
 SAVED_VARIABLES = os.path.join("variables", "variables")
-
-Tags = str | Iterable[str] | None
 
 
 def read_model(path: str, signature: str | None, tags: Tags) -> Graph:
@@ -42,15 +39,13 @@ def read_model(path: str, signature: str | None, tags: Tags) -> Graph:
 
 
 def read_signatures(path: str, tags: Tags) -> dict[str, tuple[dict[str, Spec], ...]]:
-    file = located(path)
-    message = read_message(file)
+    """For each signature that a model declares, its inputs and its outputs."""
+    message = read_message(file := located(path))
+    kind = message.DESCRIPTOR.name
+    if kind == "GraphDef":
+        return {}
     with about(file):
-        kind = message.DESCRIPTOR.name
-        return (
-            {}
-            if kind == "GraphDef"
-            else signature_specs(tagged(message, tags) if kind == "SavedModel" else message)
-        )
+        return signature_specs(tagged(message, tags) if kind == "SavedModel" else message)
 
 
 def read_message(file: str) -> Message:

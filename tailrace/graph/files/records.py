@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from operator import itemgetter
 from typing import Any
 
-from tailrace.graph.files.limits import MAX_NESTING, MAX_NODES
+from tailrace.graph.limits import MAX_NODES, check_nesting
+from tailrace.graph.ops.switch import SWITCHES
 from tailrace.registry import Error, Spec
 from tailrace.registry.errors import LimitError
 from tailrace.registry.ops import OPS
@@ -19,23 +20,14 @@ class Record:
     """One node of a file. A function's records become nodes again at every call."""
 
     __slots__ = (
-        "after",
-        "attrs",
-        "controls",
-        "functions",
-        "inputs",
-        "marker",
-        "name",
-        "op",
-        "origin",
-        "specs",
-    )
+        "after", "attrs", "controls", "functions", "inputs", "marker", "name", "op", "origin", "specs",
+    )  # fmt: skip
 
-    def __init__(self, name: str, op: str, origin: bytes | None = None) -> None:
+    def __init__(self, name: str, op: str) -> None:
         self.name = name
         self.op = op
         # The NodeDef less its name, inputs and value. A message, unlike bytes, would keep the whole file.
-        self.origin = origin
+        self.origin: bytes | None = None
         self.attrs: dict[str, Any] = {}
         self.specs: tuple[Spec, ...] | None = None
         self.marker = False  # it was an Enter, or another of the nodes that only hold a loop together
@@ -82,17 +74,10 @@ class Function:
         self.effects = list(dict.fromkeys(effects))
         self.recovered = recovered
         self.result_names: list[str] = []
-        self.switches = any(record.op in ("Switch", "_SwitchN") for record in records)
+        self.has_switches = any(record.op in SWITCHES for record in records)
         inner = [function for record in records for function in record.functions]
         self.size: int = len(args) + len(records) + len(results) + sum(function.size for function in inner)
         self.depth: int = max((function.depth + 1 for function in inner), default=0)
         if self.size > MAX_NODES:
-            raise LimitError(
-                f"with its functions inlined, the graph would pass the limit of {MAX_NODES:,} nodes"
-            )
+            raise LimitError(f"once inlined, the graph would pass the limit of {MAX_NODES:,} nodes")
         check_nesting(self.depth)
-
-
-def check_nesting(depth: int) -> None:
-    if depth > MAX_NESTING:
-        raise LimitError(f"calls, loops and branches are nested beyond the limit of {MAX_NESTING} levels")

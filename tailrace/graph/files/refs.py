@@ -25,8 +25,6 @@ ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"  # TensorFlow's shared_name f
 
 _ATTRS = {"dtype": DType, "shape": Shape, "shared_name": str, "container": str, "validate_shape": bool}
 
-Add = Callable[..., Node]
-
 
 def read_ref_attrs(op: str, given: Message, tensors: TensorReader) -> dict[str, Any]:
     attrs: dict[str, Any] = {"shape": None, "shared_name": "", "container": "", "validate_shape": True}
@@ -49,16 +47,15 @@ def identified(attrs: dict[str, Any], node_name: str) -> dict[str, Any]:
 class Refs:
     """A reference keeps its name as a read, so it can be fetched and fed. Its handle travels beside it."""
 
-    def __init__(self, add: Add) -> None:
-        self._add = add
+    def __init__(self, add: Callable[[Node, bool], Node]) -> None:
+        self._add = add  # takes a node, and whether its name is invented
         self.handles: dict[Tensor, tuple[Tensor, DType]] = {}
         self._snapshots: dict[Tensor, Tensor] = {}
 
     def _make(self, like: Node, suffix: str, op: str, inputs: Sequence[Tensor], **known: Any) -> Node:
+        """Without a suffix, it takes the place and the name of `like`."""
         given = like.attrs | known
-        attrs = (
-            {key: given.get(key, default) for key, default in OPS[op].defaults.items()} if op in OPS else {}
-        )
+        attrs = {key: given.get(key, default) for key, default in OPS[op].defaults.items()}
         return self._add(Node(like.block, like.name + suffix, op, inputs, attrs, like.controls), bool(suffix))
 
     def _read(self, like: Node, handle: Tensor, dtype: DType) -> Node:
@@ -72,7 +69,7 @@ class Refs:
             made = self._make(node, "/handle", "VarHandleOp", [], **identified(node.attrs, node.name))
             return self._read(node, made.output(), node.attrs["dtype"])
         if not node.inputs or node.inputs[0] not in self.handles:
-            return self._frozen(node) if node.op in REF_OPS else self._add(self._reading(node))
+            return self._frozen(node) if node.op in REF_OPS else self._add(self._reading(node), False)
         handle, dtype = self.handles[reference := node.inputs[0]]
         if node.op == "IsVariableInitialized":
             return self._make(node, "", "VarIsInitializedOp", [handle])
@@ -80,16 +77,15 @@ class Refs:
             values = [self._value(node, tensor) for tensor in node.inputs[1:]]
             update = self._make(node, "/update", UPDATES[node.op], [handle, *values], dtype=dtype)
             node.controls = (update,)
-            return self._read(node, self._make(node, "/handle", "Identity", [handle]).output(), dtype)
-        if node.op == "RefIdentity":
+        if node.op in UPDATES or node.op == "RefIdentity":
             return self._read(node, self._make(node, "/handle", "Identity", [handle]).output(), dtype)
         if node.op == "Switch":
             twin = self._make(node, "/handle", "Switch", [handle, *node.inputs[1:]])
             self.handles |= {node.output(side): (twin.output(side), dtype) for side in (0, 1)}
-            return self._add(node)
+            return self._add(node, False)
         if node.op == "Identity" and not node.controls:
             self._snapshots[node.output()] = reference
-        return self._add(self._reading(node))
+        return self._add(self._reading(node), False)
 
     def touches(self, node: Node) -> bool:
         return any(tensor in self.handles or tensor in self._snapshots for tensor in node.inputs)
@@ -115,6 +111,5 @@ class Refs:
             return self._make(node, "", "Identity", inputs[-1:])
         if node.op in FROZEN_UPDATES:
             return self._make(node, "", FROZEN_UPDATES[node.op], inputs)
-        return self._make(
-            node, "", "_Fail", [], error=node.blame(FileError("its first input is not a variable"))
-        )
+        error = node.blame(FileError("its first input is not a variable"))
+        return self._make(node, "", "_Fail", [], error=error)

@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from tailrace.graph.files.graph_def import node_name, reachable
-from tailrace.graph.files.records import CALL, check_nesting
+from tailrace.graph.files.ports import node_name, number
+from tailrace.graph.files.records import CALL
 from tailrace.graph.files.schema import Message
+from tailrace.graph.limits import check_nesting
+from tailrace.graph.order import reachable
 from tailrace.registry.errors import FileError
 
 ASSIGNMENTS = ("Assign", "AssignVariableOp")
 IMPORTS = ("LookupTableImport", "LookupTableImportV2")
+MOST_COPIES = 8  # savers put an Identity or two on the way, and a damaged file may put a ring of them
 
 
 class Restore(NamedTuple):
@@ -23,16 +26,15 @@ def restores(graph_def: Message, restore_op: str) -> list[Restore]:
     nodes = {node.name: node for node in graph_def.node}
     needed = reachable([node_name(restore_op)], lambda name: _sources(nodes, name))
     library = {function.signature.name: function for function in graph_def.library.function}
-    return list(
-        _Scope(nodes, None).restores([node for name, node in nodes.items() if name in needed], library, 0)
-    )
+    steps = [node for name, node in nodes.items() if name in needed]
+    return list(_Body(nodes, None).restores(steps, library, 0))
 
 
 def _sources(nodes: Mapping[str, Message], name: str) -> Iterable[str]:
     return map(node_name, nodes[name].input[:]) if name in nodes else ()
 
 
-class _Scope:
+class _Body:
     """The top level, or a function with the top-level node behind each of its arguments."""
 
     def __init__(self, nodes: Mapping[str, Message], arguments: dict[str, str] | None) -> None:
@@ -53,11 +55,11 @@ class _Scope:
             elif op.endswith(CALL) and (function := library.pop(node.attr["f"].func.name, None)):
                 names = [arg.name for arg in function.signature.input_arg]
                 body = {inner.name: inner for inner in function.node_def}
-                scope = _Scope(body, dict(zip(names, map(self._target, inputs))))
-                yield from scope.restores(body.values(), library, depth + 1)
+                called = _Body(body, dict(zip(names, map(self._target, inputs))))
+                yield from called.restores(body.values(), library, depth + 1)
 
     def _origin(self, text: str) -> str:
-        for _ in range(8):  # savers put a copy or two on the way
+        for _ in range(MOST_COPIES):
             node = self.nodes.get(node_name(text))
             if node is None or node.op != "Identity" or not node.input:
                 break
@@ -74,13 +76,12 @@ class _Scope:
         if node is None or node.op not in ("RestoreV2", "RestoreSlice") or len(node.input) < 3:
             return None
         keys, parts = self._strings(node.input[1]), self._strings(node.input[2])
-        digits = port.rpartition(":")[2] or "0"
-        if not (digits.isdecimal() and len(digits) < 10 and keys):
+        index = number(port.rpartition(":")[2] or "0")
+        if index is None or not keys:
             raise FileError(f"{name} does not say which tensors it restores")
         # Like any constant's, these lists may leave out a last value that repeats.
-        return keys[min(int(digits), len(keys) - 1)], parts[
-            min(int(digits), len(parts) - 1)
-        ] if parts else b""
+        key, part = (texts[min(index, len(texts) - 1)] for texts in (keys, parts or [b""]))
+        return key, part
 
     def _strings(self, text: str) -> Message:
         node = self.nodes.get(node_name(self._origin(text)))

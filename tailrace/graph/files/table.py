@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import google_crc32c
 
-from tailrace.graph.files.limits import MAX_KEY_GROWTH
+from tailrace.graph.limits import MAX_KEY_GROWTH
 from tailrace.registry.errors import FileError
 
 MAGIC = 0xDB4775248B80FB57.to_bytes(8, "little")

@@ -6,10 +6,11 @@ import math
 
 import numpy as np
 
-from tailrace.graph.files.limits import MAX_CONSTANT_BYTES, MAX_PADDING_BYTES, MAX_RANK
 from tailrace.graph.files.schema import DATA_TYPES, REFERENCE, Message
+from tailrace.graph.limits import MAX_CONSTANT_BYTES, MAX_PADDING_BYTES, MAX_RANK
 from tailrace.registry import DType, Ints, Shape, dtypes
 from tailrace.registry.errors import FileError, LimitError
+from tailrace.registry.neutral import zero
 from tailrace.registry.spec import shape_text
 
 _NAMES = DATA_TYPES.lower().split()
@@ -96,12 +97,11 @@ class TensorReader:
         if len(values) >= size:
             return values[:size].reshape(shape)
         if not len(values):
-            values = np.full(1, b"" if values.dtype == dtypes.string else 0, values.dtype)
+            values = zero(values.dtype).reshape(1)
         repeated = len(values) == 1 and size > SMALL_REPEAT
         padding = (size - len(values)) * values.itemsize
-        total, limit = (
-            (padding, MAX_CONSTANT_BYTES) if repeated else (self.padding + padding, MAX_PADDING_BYTES)
-        )
+        total = padding if repeated else self.padding + padding
+        limit = MAX_CONSTANT_BYTES if repeated else MAX_PADDING_BYTES
         if total > limit:
             raise LimitError(
                 f"a constant of shape {shape_text(shape)} lists only {len(values)} value(s), and filling in"

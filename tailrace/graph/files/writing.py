@@ -12,11 +12,11 @@ from tailrace.graph.files.atomic import replacing
 from tailrace.graph.files.attributes import write_attrs
 from tailrace.graph.files.freezing import frozen
 from tailrace.graph.files.graph_def import FUNCTION_ATTRS
-from tailrace.graph.files.limits import MAX_FILE_BYTES, MAX_NESTING
 from tailrace.graph.files.ports import output_names, port_name
 from tailrace.graph.files.schema import Message
 from tailrace.graph.files.tensors import NUMBERS, QUANTIZED
-from tailrace.graph.graph import Graph
+from tailrace.graph.graph import UNDECLARED, Graph
+from tailrace.graph.limits import MAX_FILE_BYTES, check_nesting
 from tailrace.graph.node import Block, Node, Tensor
 from tailrace.registry.errors import FileError, LimitError
 from tailrace.registry.ops import OPS, Op
@@ -44,12 +44,12 @@ def graph_def(graph: Graph) -> Message:
     values = [node.attrs["value"] for node in graph.nodes.values() if node.op == "Const"]
     if (size := sum(value.nbytes for value in values if any(value.strides))) > MAX_FILE_BYTES:
         raise LimitError(f"the graph's constants take {size:,} bytes, but a GraphDef holds at most 2 GiB")
-    _Scope(graph, message.library, None).write(graph.root.nodes, message.node)
+    _Writer(graph, message.library, None).write(graph.root.nodes, message.node)
     notes.write(graph, message)
     return message
 
 
-class _Scope:
+class _Writer:
     """The top level, or one function with the names of its arguments."""
 
     def __init__(self, graph: Graph, library: Message, arguments: dict[Tensor, str] | None) -> None:
@@ -69,10 +69,10 @@ class _Scope:
         node, index = tensor.node, tensor.index
         if self.arguments and tensor in self.arguments:
             return self.arguments[tensor]
-        ports = list(node.attrs.get("ports", ()))
+        ports = list(node.attrs[UNDECLARED].ports) if UNDECLARED in node.attrs else []
         if self.arguments is None and not ports:
             return node.name if not index and ":" not in node.name else tensor.name
-        if self.arguments is not None and "ports" not in node.attrs:
+        if UNDECLARED not in node.attrs:
             return f"{node.name}:{port_name(output_names(node.op, node.attrs), index)}"
         if self.arguments is None or index >= len(ports):
             raise FileError(f"{node.op} is not declared, so its outputs cannot be named in another function")
@@ -87,7 +87,7 @@ class _Scope:
         inputs, controls = node.inputs, list(node.controls)
         if node.blocks:
             inputs = self._functional(node, message, controls)
-        elif "ports" not in node.attrs:
+        elif UNDECLARED not in node.attrs:
             write_attrs(OPS[node.op], node.attrs, message.attr)
             _write_types(node, OPS[node.op], message.attr)
         self.waits |= dict.fromkeys(control for control in controls if control.block is not node.block)
@@ -96,15 +96,14 @@ class _Scope:
 
     def _quantize(self, node: Node, message: Message, cast: Message) -> None:
         """TensorFlow wants a quantised dtype, which here is the integer with the same bits."""
-        cast.name, cast.op = self.graph.unique_name(f"{node.name}/quantized"), "Bitcast"
+        cast.name, cast.op = self.graph.nodes.free_name(f"{node.name}/quantized"), "Bitcast"
         cast.input.append(message.input[0])
         cast.attr["T"].type = message.attr["T"].type
         cast.attr["type"].type = message.attr["T"].type = QUANTIZED[node.inputs[0].dtype]
         message.input[0] = cast.name if self.arguments is None else f"{cast.name}:output:0"
 
     def _functional(self, node: Node, message: Message, controls: list[Node]) -> tuple[Tensor, ...]:
-        if node.block.depth >= MAX_NESTING:
-            raise LimitError(f"loops and branches are nested beyond the limit of {MAX_NESTING} levels")
+        check_nesting(node.block.depth + 1)
         inputs, attr = node.reads, message.attr
         captures = inputs[len(node.inputs) :]
         names = []
@@ -136,18 +135,18 @@ class _Scope:
         signature.name = f"tailrace_block_{len(self.library.function)}"
         arguments = {}
         for index, tensor in enumerate([*block.params, *captures]):
-            arguments[tensor] = name = self.graph.unique_name(f"argument_{index}")
+            arguments[tensor] = name = self.graph.nodes.free_name(f"argument_{index}")
             signature.input_arg.add(name=name, type=_number(tensor))
-        scope = _Scope(self.graph, self.library, arguments)
-        scope.write(block.nodes, function.node_def)
+        writer = _Writer(self.graph, self.library, arguments)
+        writer.write(block.nodes, function.node_def)
         for index, tensor in enumerate(results):
             signature.output_arg.add(name=f"result_{index}", type=_number(tensor))
-            function.ret[f"result_{index}"] = scope.name(tensor)
+            function.ret[f"result_{index}"] = writer.name(tensor)
         for index, effect in enumerate(block.effects):
             signature.control_output.append(f"effect_{index}")
             function.control_ret[f"effect_{index}"] = effect.name
         signature.is_stateful = any(inner.op not in OPS or OPS[inner.op].stateful for inner in block.walk())
-        waits += scope.waits
+        waits += writer.waits
         return signature.name
 
 
@@ -169,7 +168,7 @@ def _write_types(node: Node, op: Op, attr: Message) -> None:
     """The attributes that follow from the inputs. Where a dtype is unknown here, the file's stays."""
     if op.name == "Const":
         attr["dtype"].type = _number(node.output())
-    op.input_of(len(node.inputs))
+    op.input_of(len(node.inputs))  # which refuses a wrong number of them
     for input, given in zip(op.inputs, op.group(node.inputs)):
         tensors = given if input.many else [given]
         if input.count_attr:
@@ -191,7 +190,5 @@ def _write_list(tensors: Iterable[Tensor], value: Message) -> None:
 
 def _number(tensor: Tensor) -> int:
     if tensor.dtype not in NUMBERS:
-        raise FileError(
-            f"the dtype of {tensor.name} is unknown, since it comes from an op that is not declared"
-        )
+        raise FileError(f"the dtype of {tensor.name} is unknown, since an op before it is not declared")
     return NUMBERS[tensor.dtype]

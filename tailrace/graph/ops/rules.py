@@ -6,13 +6,10 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from tailrace.graph.limits import MAX_ELEMENTS, MAX_OUTPUTS, MAX_RANK
 from tailrace.registry import Dim, DType, Shape, ShapeError, Spec
 from tailrace.registry.dtypes import INDICES, INTEGERS, dtype_name
 from tailrace.registry.spec import shape_text
-
-MAX_RANK = 64  # NumPy's
-MAX_PARTS = 2**20  # outputs of one node
-MAX_ELEMENTS = 2**58  # so that a count of bytes fits in an int64, whatever the dtype
 
 
 def checked(shape: Sequence[Dim] | None) -> Shape:
@@ -46,8 +43,8 @@ def ranked(x: Spec, rank: int, name: str) -> tuple[Any, ...]:
 
 
 def expect_parts(number: int, name: str, least: int = 1) -> None:
-    if not least <= number <= MAX_PARTS:
-        raise ShapeError(f"{name} must be from {least} to {MAX_PARTS}, but is {number}")
+    if not least <= number <= MAX_OUTPUTS:
+        raise ShapeError(f"{name} must be from {least} to {MAX_OUTPUTS}, but is {number}")
 
 
 def expect_dtype(dtype: DType, name: str, allowed: Iterable[DType] = INDICES) -> DType:

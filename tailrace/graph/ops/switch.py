@@ -4,24 +4,23 @@ from __future__ import annotations
 
 from functools import reduce
 
+from tailrace.graph.ops.rules import expect_parts, expect_rank
 from tailrace.registry import ShapeError, Spec, Specs, dtypes, op
 
-MAX_WAYS = 100_000
+SWITCHES = ("Switch", "_SwitchN")
 
 
 @op("Switch", types="T bool", outputs=("output_false", "output_true"))
 def switch(data: Spec, pred: Spec) -> Specs:
     """Sends `data` to the output that `pred` names. What depends on the other one does not run."""
-    if pred.shape:
-        raise ShapeError(f"pred must be a scalar, but is {pred}")
+    expect_rank(pred, "pred", 0)
     return [data, data]
 
 
 @op("_SwitchN", types="T int32", outputs=("*outputs",))
 def switch_n(data: Spec, output_index: Spec, *, num_outs: int) -> Specs:
     """Sends `data` to one of its outputs: the last, if the index is out of range."""
-    if not 0 < num_outs <= MAX_WAYS:
-        raise ShapeError(f"num_outs must be between 1 and {MAX_WAYS}, but is {num_outs}")
+    expect_parts(num_outs, "num_outs")
     return [data] * num_outs
 
 

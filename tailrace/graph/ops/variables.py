@@ -5,11 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from tailrace.graph.apply import raw_ops as ops
-from tailrace.graph.node import Tensor
+from tailrace.graph.node import Node, Tensor
 from tailrace.registry import DType, Shape, ShapeError, Spec, lowering, op
 from tailrace.registry.dtypes import INDICES, bool_, dtype_name, int32, resource
 from tailrace.registry.ops import OPS
 from tailrace.registry.spec import Contents, merge_shapes
+
+
+def resource_name(node: Node) -> str:
+    """What a session knows the variable or the table of this node by."""
+    return node.attrs["shared_name"] or node.name
 
 
 @op("VarHandleOp", types="", outputs=("resource",), stateful=True)
