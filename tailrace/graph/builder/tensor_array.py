@@ -8,7 +8,7 @@ from typing import Any
 from tailrace.graph.apply import apply, as_tensor
 from tailrace.graph.builder.sources import Name, cast
 from tailrace.graph.node import Tensor
-from tailrace.graph.ops.lists import ELEMENT_SHAPES
+from tailrace.graph.ops.contents import ELEMENT_SHAPES
 from tailrace.registry import Shape, ShapeError
 from tailrace.registry.dtypes import as_dtype, dtype_name, int32, int64
 from tailrace.registry.spec import merge_shapes, shape_text

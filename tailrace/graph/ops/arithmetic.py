@@ -18,6 +18,7 @@ from tailrace.graph.ops.rules import (
     expect_choice,
     expect_dtype,
     expect_rank,
+    expect_shape,
 )
 from tailrace.registry import DType, ShapeError, Spec, Specs, lowering, op
 from tailrace.registry.dtypes import (
@@ -58,6 +59,7 @@ def _small_power(x: Tensor, y: Tensor) -> Tensor | None:
 
 
 def _clashing(x: Tensor, y: Tensor, *, specs: Specs, answer: bool) -> Tensor | None:
+    """Without `incompatible_shape_error`, shapes that do not broadcast give one answer."""
     return constant(answer) if specs[0].shape == () and (x.shape or y.shape) else None
 
 
@@ -84,9 +86,8 @@ def bias_add(value: Spec, bias: Spec, *, data_format: str = "NHWC") -> Spec:
     """Adds one number to each channel."""
     expect_choice(data_format, "data_format", "NHWC", "NCHW")
     expect_rank(value, "value", 2, MAX_RANK)
-    expect_rank(bias, "bias", 1)
     channels = dims_of(value, 2)[1 if data_format == "NCHW" else -1]
-    merge_shapes((channels,), bias.shape, "the channels of value and the shape of bias")
+    expect_shape(bias, "bias", (channels,))
     return Spec(value.dtype, value.shape)
 
 

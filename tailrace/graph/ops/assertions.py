@@ -8,6 +8,7 @@ from typing import Any
 from tailrace.graph.apply import apply
 from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
+from tailrace.graph.ops.rules import expect_rank
 from tailrace.registry import ShapeError, Spec, Specs, lowering, op
 from tailrace.registry.dtypes import FLOATS
 from tailrace.registry.summary import summary
@@ -27,8 +28,7 @@ def require(ok: Spec, *, message: str) -> Spec:
 @op("Assert", types="bool *T", outputs=(), stateful=True)
 def assert_(condition: Spec, data: Specs, *, summarize: int = 3) -> None:
     """Fails the run unless the condition holds. The message quotes the first elements of `data`."""
-    if condition.shape:
-        raise ShapeError(f"condition must be a scalar, but is {condition}")
+    expect_rank(condition, "condition", 0)
 
 
 @lowering("Assert")
@@ -72,7 +72,6 @@ def print_(input: Spec, data: Specs, *, message: str = "", first_n: int = -1, su
 @op("PrintV2", types="string", outputs=(), stateful=True)
 def print_v2(input: Spec, *, output_stream: str = "stderr", end: str = "\n") -> None:
     """Writes a string to the standard output or error stream. A file as the stream is refused."""
-    if input.shape:
-        raise ShapeError(f"input must be a scalar, but is {input}")
+    expect_rank(input, "input", 0)
     if output_stream not in ("stdout", "stderr", "log(info)", "log(warning)", "log(error)"):
         raise ShapeError(f"output_stream={output_stream!r} is refused: a graph may not write files")

@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 
 from tailrace.graph.apply import apply
 from tailrace.graph.node import Tensor
-from tailrace.graph.ops.linalg import product
+from tailrace.graph.ops.linalg import matrix_product
 from tailrace.graph.ops.primitives import broadcast, reshape, transpose, view, window, zeros
-from tailrace.graph.ops.rules import ranked
+from tailrace.graph.ops.rules import expect_rank, expect_shape, product, ranked
 from tailrace.graph.ops.windows import format_of, sweep
 from tailrace.registry import Dim, Ints, ShapeError, Spec, Specs, lowering, op
 from tailrace.registry.dtypes import FLOATS, int32
 from tailrace.registry.layout import Layout
-from tailrace.registry.spec import merge_shapes
 
 Dims = tuple[Dim, ...]
 
@@ -35,9 +34,9 @@ def _convolved(x: Dims, filter: Dims, *options: Any) -> Dims:
 
 def _grouped(x: Dims, filter: Spec, data_format: str) -> Dims:
     """The shape of a depthwise filter as that of a plain one, with a group for each channel."""
-    height, width, channels, multiplier = ranked(filter, 4, "filter")
-    merge_shapes((format_of(data_format, 4).split(x)[2],), (channels,), "the input's and filter's channels")
-    return height, width, 1, None if channels is None or multiplier is None else channels * multiplier
+    *_, channels = format_of(data_format, 4).split(x)
+    height, width, channels, multiplier = expect_shape(filter, "filter", (None, None, channels, None))
+    return height, width, 1, product([channels, multiplier])
 
 
 @op("Conv2D", types="T T", dtypes=FLOATS | {int32})
@@ -89,16 +88,16 @@ def depthwise_conv2d(
 
 
 @lowering("Conv2D", "Conv3D")
-def lower_conv(input: Tensor, filter: Tensor, **attrs: Any) -> Tensor:
+def _conv(input: Tensor, filter: Tensor, **attrs: Any) -> Tensor:
     path = sweep(input.shape, filter.shape[:-2], **attrs)
     filter = reshape(filter, (*path.window, *filter.shape[-2:]))
-    x = convolve(path.format.to_volume(input), filter, path.strides, path.dilations, path.before, path.size)
+    x = _convolve(path.format.to_volume(input), filter, path.strides, path.dilations, path.before, path.size)
     return path.format.from_volume(x)
 
 
 @lowering("DepthwiseConv2dNative")
-def lower_depthwise(input: Tensor, filter: Tensor, **attrs: Any) -> Tensor:
-    return lower_conv(input, _as_grouped(filter), **attrs)
+def _depthwise(input: Tensor, filter: Tensor, **attrs: Any) -> Tensor:
+    return _conv(input, _as_grouped(filter), **attrs)
 
 
 def _as_grouped(filter: Tensor) -> Tensor:
@@ -106,7 +105,7 @@ def _as_grouped(filter: Tensor) -> Tensor:
     return reshape(filter, (height, width, 1, channels * multiplier))
 
 
-def convolve(x: Tensor, filter: Tensor, strides: Ints, dilations: Ints, before: Ints, size: Ints) -> Tensor:
+def _convolve(x: Tensor, filter: Tensor, strides: Ints, dilations: Ints, before: Ints, size: Ints) -> Tensor:
     """`_Conv`, by the cheapest primitive that serves."""
     (batch, *extents, channels), (*taps, taken, outputs) = x.shape, filter.shape
     if not (x.size and outputs and all(size)):
@@ -116,7 +115,7 @@ def convolve(x: Tensor, filter: Tensor, strides: Ints, dilations: Ints, before: 
         picked = Layout.dense(x.shape)
         for axis, (count, stride) in enumerate(zip(size, strides), 1):
             picked = picked.window(axis, 0, count, stride)
-        return product(view(x, picked), reshape(filter, (taken, outputs)))
+        return matrix_product(view(x, picked), reshape(filter, (taken, outputs)))
     geometry: dict[str, Any] = {"strides": strides, "dilations": dilations, "before": before, "size": size}
     if taken > 1 or channels == 1:
         return apply("_Conv", x, filter, **geometry)
@@ -127,7 +126,7 @@ def convolve(x: Tensor, filter: Tensor, strides: Ints, dilations: Ints, before: 
 
 def _wanted(input_sizes: Spec, filter: Spec, y: Spec, rank: int, data_format: str) -> Dims:
     """The shape of a transposed convolution's result. For images, height and width may stand alone."""
-    ranked(input_sizes, 1, "input_sizes")
+    expect_rank(input_sizes, "input_sizes", 1)
     sizes = input_sizes.entries() or [None] * rank
     if any(n is not None and n < 0 for n in sizes):
         raise ShapeError(f"input_sizes is {sizes}, but none may be negative")
@@ -140,7 +139,7 @@ def _wanted(input_sizes: Spec, filter: Spec, y: Spec, rank: int, data_format: st
 
 
 def _transposed(x: Dims, filter: Dims, y: Spec, *options: Any) -> Spec:
-    merge_shapes(y.shape, _convolved(x, filter, *options), "out_backprop's shape and the convolution's")
+    expect_shape(y, "out_backprop", _convolved(x, filter, *options))
     return Spec(y.dtype, x)
 
 
@@ -196,14 +195,14 @@ def depthwise_conv2d_transpose(
 
 
 @lowering("DepthwiseConv2dNativeBackpropInput", const_inputs=("input_sizes",))
-def lower_depthwise_transpose(
+def _depthwise_transpose(
     input_sizes: list[int], filter: Tensor, y: Tensor, *, specs: Specs, **attrs: Any
 ) -> Tensor:
-    return lower_conv_transpose(input_sizes, _as_grouped(filter), y, specs=specs, **attrs)
+    return _conv_transpose(input_sizes, _as_grouped(filter), y, specs=specs, **attrs)
 
 
 @lowering("Conv2DBackpropInput", "Conv3DBackpropInputV2", const_inputs=("input_sizes",))
-def lower_conv_transpose(
+def _conv_transpose(
     input_sizes: list[int], filter: Tensor, y: Tensor, *, specs: Specs, **attrs: Any
 ) -> Tensor:
     """Results that lie a stride apart, a *phase*, meet the same taps: each phase is a plain convolution."""
@@ -274,7 +273,7 @@ def _convolve_phases(y: Tensor, filter: Tensor, channels: int, axes: tuple[_Phas
             sum(tap * s for tap, s in zip(last, dense)),
         )
         filter = reshape(view(filter, mirrored), (*taps, outputs // groups, math.prod(widths) * channels))
-        x = convolve(y, filter, (1, 1, 1), dilations, before, size)
+        x = _convolve(y, filter, (1, 1, 1), dilations, before, size)
     else:
         x = zeros(y.dtype, (y.shape[0], *size, math.prod(widths) * channels))
     return transpose(reshape(x, (y.shape[0], *size, groups, *widths, taken)), (0, 1, 5, 2, 6, 3, 7, 4, 8))

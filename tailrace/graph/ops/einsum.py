@@ -12,7 +12,7 @@ import numpy as np
 
 from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
-from tailrace.graph.ops.linalg import product
+from tailrace.graph.ops.linalg import matrix_product
 from tailrace.graph.ops.primitives import reshape, transpose, view, zeros
 from tailrace.graph.ops.rules import broadcast_shapes
 from tailrace.registry import Dim, Ints, ShapeError, Spec, Specs, lowering, op
@@ -77,7 +77,7 @@ def einsum(inputs: Specs, *, equation: str) -> Spec:
 
 
 @lowering("Einsum")
-def lower_einsum(inputs: list[Tensor], *, equation: str) -> Tensor:
+def _einsum(inputs: list[Tensor], *, equation: str) -> Tensor:
     *operands, wanted = _labels(equation, tuple(len(x.shape) for x in inputs))
     if not all(x.size for x in inputs):
         sizes = _sizes(operands, [x.shape for x in inputs])
@@ -88,7 +88,8 @@ def lower_einsum(inputs: list[Tensor], *, equation: str) -> Tensor:
     right = _simplify(inputs[1], operands[1], wanted + operands[0])
     # Weights belong on the right, where they are packed. Failing that, so does the result's last axis.
     weights = [x.value is not None for x in inputs]
-    if weights[0] if weights[0] != weights[1] else wanted and wanted[-1] not in right[1]:
+    last_on_the_left = bool(wanted) and wanted[-1] not in right[1]
+    if weights[0] if weights[0] != weights[1] else last_on_the_left:
         left, right = right, left
     return _arrange(*_contract(*left, *right, wanted), wanted)
 
@@ -117,7 +118,7 @@ def _contract(a: Tensor, left: Labels, b: Tensor, right: Labels, wanted: Labels)
         return reshape(ordered, [math.prod(x.shape[axis] for axis in group) for group in axes])
 
     one, other = matrices(a, left, rows, inner), matrices(b, right, inner, columns)
-    result = product(one, other) if inner else one * other
+    result = matrix_product(one, other) if inner else one * other
     sizes = _sizes([left, right], [a.shape, b.shape])
     labels = (*batch, *rows, *columns)
     return reshape(result, [sizes[label] for label in labels]), labels

@@ -11,7 +11,7 @@ from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.arithmetic import cast
 from tailrace.graph.ops.primitives import broadcast, concat, filled, positions, reshape, zeros
-from tailrace.graph.ops.rules import checked, count, expect_dtype, expect_rank, integers
+from tailrace.graph.ops.rules import checked, count, expect_dtype, expect_rank, expect_single, integers
 from tailrace.registry import DType, ShapeError, Spec, Specs, lowering, op
 from tailrace.registry.dtypes import FLOATS, INTEGERS, PLAIN, REALS, string
 
@@ -19,8 +19,7 @@ from tailrace.registry.dtypes import FLOATS, INTEGERS, PLAIN, REALS, string
 @op("Fill", types="index_type T", rearranges=True)
 def fill(dims: Spec, value: Spec) -> Spec:
     """A tensor of the shape `dims`, with `value` everywhere."""
-    if value.shape not in (None, (), (1,), (None,)):
-        raise ShapeError(f"value must be a scalar, but is {value}")
+    expect_single(value, "value")
     return Spec(value.dtype, checked(integers(dims, "dims", least_rank=0)))
 
 
@@ -57,8 +56,7 @@ def _ones_like(x: Tensor) -> Tensor:
 def range_(start: Spec, limit: Spec, delta: Spec) -> Spec:
     """The numbers from `start` up to `limit`, which is left out, `delta` apart."""
     for name, x in {"start": start, "limit": limit, "delta": delta}.items():
-        if x.shape not in (None, (), (1,), (None,)):
-            raise ShapeError(f"{name} must be a scalar, but is {x}")
+        expect_single(x, name)
     if start.value is None or limit.value is None or delta.value is None:
         return Spec(start.dtype, (None,))
     first, end, step = (x.value.item() for x in (start, limit, delta))

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from tailrace.graph.ops.rules import MAX_RANK, checked, expect_dtype, expect_rank
+from tailrace.graph.ops.rules import MAX_RANK, checked, expect_dtype, expect_rank, expect_shape
 from tailrace.registry import DType, ShapeError, Spec, op
 from tailrace.registry.dtypes import COMPLEX, complex64, float32, float64
-from tailrace.registry.spec import merge_shapes
+
+PARTS = frozenset({float32, float64})  # of complex numbers
 
 
 def _lengths(input: Spec, fft_length: Spec, axes: int) -> list[Any]:
     expect_rank(input, "input", axes, MAX_RANK)
-    merge_shapes(fft_length.shape, (axes,), "the shape of fft_length and the number of axes")
+    expect_shape(fft_length, "fft_length", (axes,))
     lengths = fft_length.entries() or [None] * axes
     if any(n is not None and n < 0 for n in lengths):
         raise ShapeError(f"fft_length is {lengths}, but none may be negative")
@@ -41,7 +42,7 @@ def _declare(suffix: str, axes: int) -> None:
         expect_rank(input, "input", axes, MAX_RANK)
         return Spec(input.dtype, input.shape)
 
-    @op(f"RFFT{suffix}", types="Treal int32", dtypes={float32, float64})
+    @op(f"RFFT{suffix}", types="Treal int32", dtypes=PARTS)
     def rfft(input: Spec, fft_length: Spec, *, Tcomplex: DType = complex64) -> Spec:
         """The non-negative frequencies of a real signal, cut to `fft_length`."""
         lengths = _lengths(input, fft_length, axes)
@@ -51,9 +52,7 @@ def _declare(suffix: str, axes: int) -> None:
     def irfft(input: Spec, fft_length: Spec, *, Treal: DType = float32) -> Spec:
         """The real signal of `fft_length` that has these non-negative frequencies."""
         lengths = _lengths(input, fft_length, axes)
-        return _transformed(
-            input, _halved(lengths), lengths, expect_dtype(Treal, "Treal", {float32, float64})
-        )
+        return _transformed(input, _halved(lengths), lengths, expect_dtype(Treal, "Treal", PARTS))
 
 
 for _axes, _suffix in enumerate(("", "2D", "3D"), 1):

@@ -14,11 +14,13 @@ from tailrace.graph.ops.arithmetic import cast
 from tailrace.graph.ops.primitives import positions, reshape, window, zeros
 from tailrace.graph.ops.rules import (
     MAX_RANK,
+    around,
     axis_index,
     checked,
     expect_choice,
     expect_dtype,
     expect_rank,
+    expect_shape,
     integer,
     integers,
     product,
@@ -70,8 +72,8 @@ def _gather(params: Tensor, indices: Tensor, axis: int = 0, *, specs: Specs, bat
     shape, axis = params.shape, axis % len(params.shape)
     if indices.size == 1 and indices.value is not None and 0 <= indices.value.item() < shape[axis]:
         return reshape(window(params, axis, indices.value.item(), 1), specs[0].dims)
-    batch = math.prod(indices.shape[:batch_dims])
-    x = reshape(params, (batch, math.prod(shape[:axis]) // batch, shape[axis], math.prod(shape[axis + 1 :])))
+    batch, (outer, n, inner) = math.prod(indices.shape[:batch_dims]), around(shape, axis)
+    x = reshape(params, (batch, outer // batch, n, inner))
     places = indices if indices.dtype in INDICES else cast(indices, int32)
     return reshape(apply("_Gather", x, reshape(places, (batch, indices.size // batch))), specs[0].dims)
 
@@ -121,7 +123,7 @@ def _gather_nd(params: Tensor, indices: Tensor, *, specs: Specs) -> Tensor:
 def _expect_updates(shape: Shape, indices: Spec, updates: Spec, policy: str) -> None:
     if indices.rank == 1:  # a vector lists single coordinates
         indices = Spec(indices.dtype, (*indices.dims, 1))
-    merge_shapes(_addressed(shape, indices, policy), updates.shape, "the shapes of the slices and of updates")
+    expect_shape(updates, "updates", _addressed(shape, indices, policy))
 
 
 @op("TensorScatterUpdate", types="T Tindices T")
@@ -175,7 +177,7 @@ def reverse_sequence(input: Spec, seq_lengths: Spec, *, seq_dim: int, batch_dim:
     if seq_dim == batch_dim or not (0 <= seq_dim < rank and 0 <= batch_dim < rank):
         raise ShapeError(f"seq_dim={seq_dim} and batch_dim={batch_dim} must be two axes of {input}")
     batch = None if input.shape is None else input.shape[batch_dim]
-    merge_shapes(seq_lengths.shape, (batch,), "the shape of seq_lengths and the size of the batch")
+    expect_shape(seq_lengths, "seq_lengths", (batch,))
     return Spec(input.dtype, input.shape)
 
 

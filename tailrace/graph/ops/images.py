@@ -11,10 +11,9 @@ from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.arithmetic import cast, widen
 from tailrace.graph.ops.primitives import concat, positions, reshape, window, zeros
-from tailrace.graph.ops.rules import MAX_RANK, checked, expect_choice, expect_rank, ranked
+from tailrace.graph.ops.rules import MAX_RANK, checked, expect_choice, expect_rank, expect_shape, ranked
 from tailrace.registry import ShapeError, Spec, Specs, lowering, op
 from tailrace.registry.dtypes import FLOATS, float16, float32, float64, int32, int64, uint8
-from tailrace.registry.spec import merge_shapes
 
 WARPED = FLOATS | {uint8, int32, int64}
 
@@ -24,7 +23,7 @@ WARPED = FLOATS | {uint8, int32, int64}
 def colours(images: Spec) -> Spec:
     """Converts the last axis between red, green, blue and hue, saturation, value. Hue is in [0, 1]."""
     expect_rank(images, "images", 1, MAX_RANK)
-    merge_shapes(images.shape and images.shape[-1:], (3,), "the number of channels and that of the colours")
+    expect_shape(images, "images", images.shape and (*images.shape[:-1], 3))
     return Spec(images.dtype, images.shape)
 
 
@@ -107,7 +106,7 @@ def warp_v2(
     (batch, _, _, channels), (count, terms) = ranked(images, 4, "images"), ranked(transforms, 2, "transforms")
     if terms not in (None, 8) or (batch is not None and count not in (None, 1, batch)):
         raise ShapeError(f"transforms is {transforms}, but must have 8 numbers, for each image or for all")
-    merge_shapes(output_shape.shape, (2,), "the shape of output_shape and that of a pair")
+    expect_shape(output_shape, "output_shape", (2,))
     if 0 in (sides := output_shape.entries() or [None, None]):
         raise ShapeError(f"output_shape is {sides}, but must be positive")
     return Spec(images.dtype, checked((batch, *sides, channels)))

@@ -16,10 +16,12 @@ from tailrace.graph.ops.rules import (
     expect_choice,
     expect_parts,
     expect_rank,
+    expect_shape,
     integer,
     integers,
     pairs,
     per_axis,
+    product,
     replaced,
     total,
     unknown_sizes,
@@ -125,7 +127,7 @@ def split_v(value: Spec, size_splits: Spec, split_dim: Spec, *, num_split: int) 
     """Parts of the given sizes along an axis. One size may be -1, for whatever is left."""
     expect_parts(num_split, "num_split")
     axis, given = integer(split_dim, "split_dim", boxed=True), integers(size_splits, "size_splits")
-    merge_shapes(size_splits.shape, (num_split,), "the shape of size_splits and num_split")
+    expect_shape(size_splits, "size_splits", (num_split,))
     if axis is None or value.shape is None:
         return [Spec(value.dtype, unknown_sizes(value.rank))] * num_split
     n = value.shape[axis := axis_index(axis, len(value.shape))]
@@ -156,7 +158,7 @@ def tile(input: Spec, multiples: Spec) -> Spec:
     if times is None:
         return Spec(input.dtype, None)
     sizes = zip(dims_of(input, len(times)), times)
-    return Spec(input.dtype, checked([None if n is None or m is None else n * m for n, m in sizes]))
+    return Spec(input.dtype, checked([*map(product, sizes)]))
 
 
 @lowering("Tile", const_inputs=("multiples",))

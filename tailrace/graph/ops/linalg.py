@@ -11,13 +11,13 @@ from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.arithmetic import cast
 from tailrace.graph.ops.primitives import broadcast, reshape, transpose, zeros
-from tailrace.graph.ops.rules import broadcast_shapes, ranked
+from tailrace.graph.ops.rules import broadcast_shapes, expect_dtype, ranked
 from tailrace.registry import DType, Shape, ShapeError, Spec, lowering, op
 from tailrace.registry.dtypes import COMPLEX, NUMBERS
 from tailrace.registry.spec import merge_shapes, shape_text
 
 
-def product(a: Tensor, b: Tensor) -> Tensor:
+def matrix_product(a: Tensor, b: Tensor) -> Tensor:
     """[*batch, m, k] by [*batch, k, n], where the batch axes broadcast."""
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     (m, k), n = a.shape[-2:], b.shape[-1]
@@ -70,9 +70,8 @@ def batch_matmul_v2(x: Spec, y: Spec, *, adj_x: bool = False, adj_y: bool = Fals
 @op("BatchMatMulV3", types="Ta Tb", dtypes=NUMBERS)
 def batch_matmul_v3(x: Spec, y: Spec, *, Tout: DType, adj_x: bool = False, adj_y: bool = False) -> Spec:
     """BatchMatMulV2, with both sides first cast to `Tout`."""
-    if not {y.dtype, Tout} <= NUMBERS:
-        raise ShapeError("y and Tout must be of number types")
-    return Spec(Tout, _product_shape(x.shape, y.shape, adj_x, adj_y))
+    expect_dtype(y.dtype, "y", NUMBERS)
+    return Spec(expect_dtype(Tout, "Tout", NUMBERS), _product_shape(x.shape, y.shape, adj_x, adj_y))
 
 
 def _transposed(x: Tensor) -> Tensor:
@@ -85,15 +84,15 @@ def _adjoint(x: Tensor) -> Tensor:
 
 
 @lowering("MatMul")
-def lower_matmul(a: Tensor, b: Tensor, *, transpose_a: bool, transpose_b: bool) -> Tensor:
-    return product(_transposed(a) if transpose_a else a, _transposed(b) if transpose_b else b)
+def _matmul(a: Tensor, b: Tensor, *, transpose_a: bool, transpose_b: bool) -> Tensor:
+    return matrix_product(_transposed(a) if transpose_a else a, _transposed(b) if transpose_b else b)
 
 
 @lowering("BatchMatMul", "BatchMatMulV2")
-def lower_batch_matmul(x: Tensor, y: Tensor, *, adj_x: bool, adj_y: bool) -> Tensor:
-    return product(_adjoint(x) if adj_x else x, _adjoint(y) if adj_y else y)
+def _batch_matmul(x: Tensor, y: Tensor, *, adj_x: bool, adj_y: bool) -> Tensor:
+    return matrix_product(_adjoint(x) if adj_x else x, _adjoint(y) if adj_y else y)
 
 
 @lowering("BatchMatMulV3")
-def lower_batch_matmul_v3(x: Tensor, y: Tensor, *, Tout: DType, adj_x: bool, adj_y: bool) -> Tensor:
-    return lower_batch_matmul(cast(x, Tout), cast(y, Tout), adj_x=adj_x, adj_y=adj_y)
+def _batch_matmul_v3(x: Tensor, y: Tensor, *, Tout: DType, adj_x: bool, adj_y: bool) -> Tensor:
+    return _batch_matmul(cast(x, Tout), cast(y, Tout), adj_x=adj_x, adj_y=adj_y)

@@ -11,7 +11,15 @@ from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.arithmetic import cast
 from tailrace.graph.ops.primitives import broadcast, positions, reshape, zeros
-from tailrace.graph.ops.rules import MAX_RANK, checked, expect_choice, expect_rank, integer, integers
+from tailrace.graph.ops.rules import (
+    MAX_RANK,
+    checked,
+    expect_choice,
+    expect_rank,
+    expect_shape,
+    integer,
+    integers,
+)
 from tailrace.registry import Dim, Shape, ShapeError, Spec, Specs, lowering, op
 from tailrace.registry.dtypes import int32, int64
 from tailrace.registry.spec import merge_shapes
@@ -129,7 +137,7 @@ def _diag_part_v1(input: Tensor) -> Tensor:
 @op("MatrixSetDiagV3", types="T T int32")
 def set_diag_v3(input: Spec, diagonal: Spec, k: Spec, *, align: str = "RIGHT_LEFT") -> Spec:
     """`input`, with `diagonal` in place of what MatrixDiagPartV3 would read."""
-    merge_shapes(_band_shape(input, k, align), diagonal.shape, "the shapes of the band and of diagonal")
+    expect_shape(diagonal, "diagonal", _band_shape(input, k, align))
     return Spec(input.dtype, input.shape)
 
 

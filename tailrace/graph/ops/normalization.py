@@ -12,11 +12,10 @@ from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.arithmetic import cast, widen
 from tailrace.graph.ops.primitives import broadcast, reshape, window, zeros
-from tailrace.graph.ops.rules import broadcast_shapes, ranked
+from tailrace.graph.ops.rules import broadcast_shapes, expect_dtype, expect_shape, ranked
 from tailrace.graph.ops.windows import format_of
 from tailrace.registry import ShapeError, Spec, Specs, lowering, op
-from tailrace.registry.dtypes import FLOATS, INDICES
-from tailrace.registry.spec import merge_shapes
+from tailrace.registry.dtypes import FLOATS
 
 _NORM_OUTPUTS = ("y", "batch_mean", "batch_variance", "reserve_space_1", "reserve_space_2")
 
@@ -41,9 +40,9 @@ def batch_norm(
     vectors = {"scale": scale, "offset": offset}
     if not is_training or exponential_avg_factor != 1:
         vectors |= {"mean": mean, "variance": variance}
-    channels: Any = (format.split(shape)[2],)
+    channels = (format.split(shape)[2],)
     for name, vector in vectors.items():
-        channels = merge_shapes(channels, vector.shape, f"the channels of x and the shape of {name}")
+        channels = expect_shape(vector, name, channels)
     return Spec(x.dtype, shape), *[Spec(scale.dtype, channels)] * 4
 
 
@@ -62,13 +61,12 @@ def batch_norm_v3(
 ) -> Specs:
     """FusedBatchNormV2, with one more output that only TensorFlow's gradient reads."""
     options: Any = {"exponential_avg_factor": exponential_avg_factor, "is_training": is_training}
-    return *batch_norm(x, scale, offset, mean, variance, data_format=data_format, **options), Spec(
-        scale.dtype, ()
-    )
+    others = batch_norm(x, scale, offset, mean, variance, data_format=data_format, **options)
+    return *others, Spec(scale.dtype, ())
 
 
 @lowering("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
-def lower_batch_norm(
+def _batch_norm(
     x: Tensor,
     scale: Tensor,
     offset: Tensor,
@@ -115,7 +113,7 @@ def global_batch_norm(
 
 
 @lowering("BatchNormWithGlobalNormalization")
-def lower_global_batch_norm(
+def _global_batch_norm(
     t: Tensor,
     m: Tensor,
     v: Tensor,
@@ -140,7 +138,7 @@ def lrn(
 
 
 @lowering("LRN")
-def lower_lrn(x: Tensor, *, depth_radius: int, bias: float, alpha: float, beta: float) -> Tensor:
+def _lrn(x: Tensor, *, depth_radius: int, bias: float, alpha: float, beta: float) -> Tensor:
     wide, channels = widen(x), x.shape[3]
     radius = min(depth_radius, channels)
     squares = ops.Pad(wide * wide, [(0, 0)] * 3 + [(radius, radius)])
@@ -155,7 +153,7 @@ def l2_loss(t: Spec) -> Spec:
 
 
 @lowering("L2Loss")
-def lower_l2_loss(t: Tensor) -> Tensor:
+def _l2_loss(t: Tensor) -> Tensor:
     flat = widen(reshape(t, (t.size,)))
     return cast(ops.Sum(flat * flat, 0) * 0.5, t.dtype)
 
@@ -169,7 +167,7 @@ def cross_entropy(features: Spec, labels: Spec) -> Specs:
 
 
 @lowering("SoftmaxCrossEntropyWithLogits")
-def lower_cross_entropy(features: Tensor, labels: Tensor, *, specs: Specs) -> tuple[Tensor, Tensor]:
+def _cross_entropy(features: Tensor, labels: Tensor, *, specs: Specs) -> tuple[Tensor, Tensor]:
     wanted = widen(labels)
     logs = ops.LogSoftmax(broadcast(cast(features, wanted.dtype), specs[1].dims))
     return cast(ops.Sum(wanted * -logs, 1), labels.dtype), cast(ops.Exp(logs) - wanted, labels.dtype)
@@ -179,14 +177,15 @@ def lower_cross_entropy(features: Tensor, labels: Tensor, *, specs: Specs) -> tu
 def sparse_cross_entropy(features: Spec, labels: Spec) -> Specs:
     """The cross-entropy of each row of logits with the class that `labels` names, and its gradient."""
     rows, classes = ranked(features, 2, "features")
-    if labels.dtype not in INDICES or classes == 0:
-        raise ShapeError("labels must be int32 or int64, and there must be at least one class")
-    batch: Any = merge_shapes((rows,), labels.shape, "the rows of features and the shape of labels")
+    if classes == 0:
+        raise ShapeError("there must be at least one class")
+    expect_dtype(labels.dtype, "labels")
+    batch = expect_shape(labels, "labels", (rows,))
     return Spec(features.dtype, batch), Spec(features.dtype, (*batch, classes))
 
 
 @lowering("SparseSoftmaxCrossEntropyWithLogits")
-def lower_sparse_cross_entropy(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def _sparse_cross_entropy(features: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     rows, classes = features.shape
     logs, column = ops.LogSoftmax(widen(features)), reshape(labels, (rows, 1))
     loss = -reshape(apply("_Gather", reshape(logs, (rows, 1, classes, 1)), column), (rows,))

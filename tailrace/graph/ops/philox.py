@@ -16,20 +16,9 @@ from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.arithmetic import cast
 from tailrace.graph.ops.primitives import reshape, window
-from tailrace.graph.ops.rules import (
-    broadcast_shapes,
-)
+from tailrace.graph.ops.rules import broadcast_shapes
 from tailrace.registry import DType, Spec, op
-from tailrace.registry.dtypes import (
-    bfloat16,
-    float16,
-    float32,
-    float64,
-    int32,
-    int64,
-    uint64,
-    widened,
-)
+from tailrace.registry.dtypes import bfloat16, float16, float32, float64, int32, int64, uint64, widened
 
 ROUNDS = 10
 MULTIPLIERS = 0xD2511F53, 0xCD9E8D57

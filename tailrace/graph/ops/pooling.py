@@ -13,12 +13,11 @@ from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.arithmetic import cast
 from tailrace.graph.ops.primitives import filled, positions, reshape, view, zeros
-from tailrace.graph.ops.rules import expect_dtype, ranked
+from tailrace.graph.ops.rules import expect_dtype, expect_rank, expect_shape, ranked
 from tailrace.graph.ops.windows import Sweep, format_of, sweep
 from tailrace.registry import Dim, DType, Ints, ShapeError, Spec, Specs, lowering, op
 from tailrace.registry.dtypes import FLOATS, PLAIN, REALS, bool_, int64
 from tailrace.registry.layout import Layout
-from tailrace.registry.spec import merge_shapes
 
 
 def _pool_sweep(
@@ -69,8 +68,8 @@ def max_pool(
 @op("MaxPoolV2", types="T int32 int32", dtypes=REALS)
 def max_pool_v2(input: Spec, ksize: Spec, strides: Spec, *, padding: str, data_format: str = "NHWC") -> Spec:
     """MaxPool, with the window and the strides as inputs."""
-    ranked(ksize, 1, "ksize")
-    ranked(strides, 1, "strides")
+    expect_rank(ksize, "ksize", 1)
+    expect_rank(strides, "strides", 1)
     if ksize.value is None or strides.value is None:
         return Spec(input.dtype, (ranked(input, 4, "the input")[0], None, None, None))
     window, steps = tuple(ksize.value.tolist()), tuple(strides.value.tolist())
@@ -90,7 +89,7 @@ def pool3d(input: Spec, *, ksize: Ints, strides: Ints, padding: str, data_format
     return _pooled(input, 5, ksize, strides, padding, data_format)
 
 
-def _lower_pool(kind: str, x: Tensor, **attrs: Any) -> Tensor:
+def _pool(kind: str, x: Tensor, **attrs: Any) -> Tensor:
     path = _pool_sweep(x.shape, **attrs)
     x = path.format.to_volume(x)
     if not (x.size and all(path.size)):
@@ -100,20 +99,20 @@ def _lower_pool(kind: str, x: Tensor, **attrs: Any) -> Tensor:
     return path.format.from_volume(x)
 
 
-lowering("AvgPool", "AvgPool3D")(functools.partial(_lower_pool, "Mean"))
+lowering("AvgPool", "AvgPool3D")(functools.partial(_pool, "Mean"))
 
 
 @lowering("MaxPool", "MaxPool3D")
-def lower_max_pool(x: Tensor, **attrs: Any) -> Tensor:
+def _max_pool(x: Tensor, **attrs: Any) -> Tensor:
     if _across_channels(attrs["ksize"], attrs["strides"], attrs["data_format"]):
         run = attrs["ksize"][3]
         return ops.Max(reshape(x, (*x.shape[:3], x.shape[3] // run, run)), -1)
-    return _lower_pool("Max", x, **attrs)
+    return _pool("Max", x, **attrs)
 
 
 @lowering("MaxPoolV2", const_inputs=("ksize", "strides"))
-def lower_max_pool_v2(x: Tensor, ksize: list[int], strides: list[int], **attrs: Any) -> Tensor:
-    return lower_max_pool(x, ksize=tuple(ksize), strides=tuple(strides), **attrs)
+def _max_pool_v2(x: Tensor, ksize: list[int], strides: list[int], **attrs: Any) -> Tensor:
+    return _max_pool(x, ksize=tuple(ksize), strides=tuple(strides), **attrs)
 
 
 @op("MaxPoolWithArgmax", types="T", outputs=("output", "argmax"), dtypes=FLOATS)
@@ -132,16 +131,16 @@ def max_pool_with_argmax(
 
 
 @lowering("MaxPoolWithArgmax")
-def lower_max_pool_with_argmax(
+def _max_pool_with_argmax(
     x: Tensor, *, ksize: Ints, strides: Ints, padding: str, include_batch_in_index: bool, specs: Specs
 ) -> tuple[Tensor, Tensor]:
+    geometry = {"strides": strides, "padding": padding}
+
     def windows(images: Tensor) -> Tensor:
-        patches = ops.ExtractImagePatches(
-            images, ksizes=ksize, strides=strides, rates=(1,) * 4, padding=padding
-        )
+        patches = ops.ExtractImagePatches(images, ksizes=ksize, rates=(1,) * 4, **geometry)
         return reshape(patches, (*patches.shape[:3], math.prod(ksize), x.shape[3]))
 
-    largest = ops.MaxPool(x, ksize=ksize, strides=strides, padding=padding)
+    largest = ops.MaxPool(x, ksize=ksize, **geometry)
     counted = x.shape if include_batch_in_index else (1, *x.shape[1:])
     # Places are counted back from the end, so that the first one is the largest, and padding, at 0, loses.
     end = math.prod(counted)
@@ -178,7 +177,7 @@ def _patches(x: Tensor, path: Sweep, padding: Tensor) -> Tensor:
 
 
 @lowering("ExtractImagePatches")
-def lower_extract_image_patches(x: Tensor, *, specs: Specs, **attrs: Any) -> Tensor:
+def _extract_image_patches(x: Tensor, *, specs: Specs, **attrs: Any) -> Tensor:
     if not specs[0].size:
         return zeros(x.dtype, specs[0].dims)
     return reshape(_patches(x, _patch_sweep(x.shape, **attrs), zeros(x.dtype, ())), specs[0].dims)
@@ -187,15 +186,13 @@ def lower_extract_image_patches(x: Tensor, *, specs: Specs, **attrs: Any) -> Ten
 @op("Dilation2D", types="T T", dtypes=REALS)
 def dilation(input: Spec, filter: Spec, *, strides: Ints, rates: Ints, padding: str) -> Spec:
     """The largest sum of a pixel and the filter's entry over it, in each window of each channel."""
-    shape, (*window, channels) = ranked(input, 4, "input"), ranked(filter, 3, "filter")
-    merge_shapes(shape[3:], (channels,), "the channels of input and of filter")
-    return Spec(input.dtype, sweep(shape, tuple(window), strides, padding, "NHWC", rates).shape(*shape[::3]))
+    batch, _, _, channels = shape = ranked(input, 4, "input")
+    window = expect_shape(filter, "filter", (None, None, channels))[:2]
+    return Spec(input.dtype, sweep(shape, window, strides, padding, "NHWC", rates).shape(batch, channels))
 
 
 @lowering("Dilation2D")
-def lower_dilation(
-    x: Tensor, filter: Tensor, *, strides: Ints, rates: Ints, padding: str, specs: Specs
-) -> Tensor:
+def _dilation(x: Tensor, filter: Tensor, *, strides: Ints, rates: Ints, padding: str, specs: Specs) -> Tensor:
     if not specs[0].size:
         return zeros(x.dtype, specs[0].dims)
     path = sweep(x.shape, filter.shape[:2], strides, padding, "NHWC", rates)

@@ -9,8 +9,15 @@ from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.arithmetic import cast
 from tailrace.graph.ops.primitives import reshape
-from tailrace.graph.ops.rules import axis_index, expect_choice, expect_dtype, ranked
-from tailrace.registry import DType, ShapeError, Spec, lowering, op
+from tailrace.graph.ops.rules import (
+    axis_index,
+    dims_of,
+    expect_choice,
+    expect_dtype,
+    expect_rank,
+    expect_shape,
+)
+from tailrace.registry import Dim, DType, ShapeError, Spec, lowering, op
 from tailrace.registry.dtypes import QUANTIZED, bfloat16, float32
 from tailrace.registry.spec import merge_shapes
 
@@ -36,8 +43,8 @@ def fake_quant_vars(
     inputs: Spec, min: Spec, max: Spec, *, num_bits: int = 8, narrow_range: bool = False
 ) -> Spec:
     """FakeQuantWithMinMaxArgs, with the range as inputs."""
-    ranked(min, 0, "min")
-    ranked(max, 0, "max")
+    expect_rank(min, "min", 0)
+    expect_rank(max, "max", 0)
     return _quantized(inputs, num_bits)
 
 
@@ -47,20 +54,19 @@ def fake_quant_channels(
 ) -> Spec:
     """FakeQuantWithMinMaxVars, with a range for each place along the last axis."""
     for name, limit in (("min", min), ("max", max)):
-        merge_shapes(inputs.shape and inputs.shape[-1:], ranked(limit, 1, name), f"the last axis and {name}")
+        expect_rank(limit, name, 1)
+        expect_shape(limit, name, dims_of(inputs, 1)[-1:])
     return _quantized(inputs, num_bits)
 
 
 @lowering("FakeQuantWithMinMaxArgs")
-def lower_fake_quant(x: Tensor, *, min: float, max: float, num_bits: int, narrow_range: bool) -> Tensor:
+def _fake_quant(x: Tensor, *, min: float, max: float, num_bits: int, narrow_range: bool) -> Tensor:
     limits = constant(min, float32), constant(max, float32)
-    return lower_fake_quant_vars(x, *limits, num_bits=num_bits, narrow_range=narrow_range)
+    return _fake_quant_vars(x, *limits, num_bits=num_bits, narrow_range=narrow_range)
 
 
 @lowering("FakeQuantWithMinMaxVars", "FakeQuantWithMinMaxVarsPerChannel")
-def lower_fake_quant_vars(
-    x: Tensor, low: Tensor, high: Tensor, *, num_bits: int, narrow_range: bool
-) -> Tensor:
+def _fake_quant_vars(x: Tensor, low: Tensor, high: Tensor, *, num_bits: int, narrow_range: bool) -> Tensor:
     first, last = float(narrow_range), 2.0**num_bits - 1
     step, per_unit = (high - low) / (last - first), (last - first) / (high - low)
     zero = ops.Floor(ops.ClipByValue(first - low / step, first, last) + 0.5)
@@ -83,16 +89,16 @@ def dequantize(
 ) -> Spec:
     """The numbers that integers stand for, in one range or, unless `axis` is -1, one for each slice."""
     expect_choice(mode, "mode", "MIN_COMBINED", "MIN_FIRST", "SCALED")
-    ranges = (
-        1 if axis == -1 else None if input.shape is None else input.shape[axis_index(axis, len(input.shape))]
-    )
+    ranges: Dim = 1
+    if axis != -1:
+        ranges = None if input.shape is None else input.shape[axis_index(axis, len(input.shape))]
     for limit in (min_range, max_range):
         merge_shapes((limit.size,), (ranges,), "the numbers of ranges and of slices")
     return Spec(expect_dtype(dtype, "dtype", [float32, bfloat16]), input.shape)
 
 
 @lowering("Dequantize")
-def lower_dequantize(
+def _dequantize(
     x: Tensor, low: Tensor, high: Tensor, *, mode: str, narrow_range: bool, axis: int, dtype: DType
 ) -> Tensor:
     shape = [] if axis == -1 else [low.size] + [1] * (len(x.shape) - 1 - axis % len(x.shape))

@@ -28,24 +28,15 @@ from tailrace.graph.ops.primitives import reshape, window
 from tailrace.graph.ops.rules import (
     checked,
     count,
-    dims_of,
     expect_dtype,
     expect_rank,
+    expect_shape,
     integer,
     integers,
+    ranked,
 )
 from tailrace.registry import DType, ShapeError, Spec, Specs, lowering, op
-from tailrace.registry.dtypes import (
-    FLOATS,
-    INDICES,
-    float32,
-    float64,
-    int32,
-    int64,
-    uint32,
-    uint64,
-)
-from tailrace.registry.spec import merge_shapes
+from tailrace.registry.dtypes import FLOATS, INDICES, float32, float64, int32, int64, uint32, uint64
 
 PHILOX, ANY_ALGORITHM = 1, 3
 WHOLE = INDICES | {uint32, uint64}
@@ -60,13 +51,12 @@ def _filled(shape: Spec, dtype: DType, allowed: frozenset[DType], *bounds: Spec)
 
 def _check_seed(seed: Spec) -> None:
     expect_dtype(seed.dtype, "seed")
-    merge_shapes(seed.shape, (2,), "the seed's shape and the required one")
+    expect_shape(seed, "seed", (2,))
 
 
 def _check_state(key: Spec, counter: Spec, alg: Spec) -> None:
-    merge_shapes(key.shape, (1,), "the key's shape and the required one")
-    expect_rank(counter, "counter", 1)
-    if dims_of(counter, 1)[0] in (0, 1):
+    expect_shape(key, "key", (1,))
+    if ranked(counter, 1, "counter")[0] in (0, 1):
         raise ShapeError(f"counter must have two entries, but is {counter}")
     _check_algorithm(alg)
 
@@ -209,8 +199,7 @@ def multinomial(
     logits: Spec, num_samples: Spec, *, seed: int = 0, seed2: int = 0, output_dtype: DType = int64
 ) -> Spec:
     """For each row, classes drawn from its softmax. One whose logit is not finite is never drawn."""
-    expect_rank(logits, "logits", 2)
-    rows, classes = dims_of(logits, 2)
+    rows, classes = ranked(logits, 2, "logits")
     if classes == 0:
         raise ShapeError("there are no classes to draw from")
     return Spec(expect_dtype(output_dtype, "output_dtype"), (rows, count(num_samples, "num_samples")))
@@ -263,9 +252,8 @@ def _shuffle(value: Tensor, *, seed: int, seed2: int) -> Tensor:
     if value.size <= 1 or value.shape[0] <= 1:
         return value
     swaps = value.shape[0] - 1
-    return ops.GatherV2(
-        value, apply("_Shuffled", Stream.reserved(seed, seed2, -(-swaps // 4)).words(swaps)), 0
-    )
+    draws = Stream.reserved(seed, seed2, -(-swaps // 4)).words(swaps)
+    return ops.GatherV2(value, apply("_Shuffled", draws), 0)
 
 
 @op("RngReadAndSkip", types="resource int32 uint64", outputs=("value",), assigns=True)

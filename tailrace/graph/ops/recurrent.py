@@ -7,17 +7,16 @@ from typing import Any
 from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.primitives import concat, reshape, window, zeros
-from tailrace.graph.ops.rules import count, product, ranked, total
+from tailrace.graph.ops.rules import count, expect_shape, product, ranked, total
 from tailrace.registry import Dim, ShapeError, Spec, Specs, lowering, op
 from tailrace.registry.dtypes import FLOATS
-from tailrace.registry.spec import merge_shapes
 
 STAGES = ("i", "cs", "f", "o", "ci", "co", "h")
 
 
 def _check_gates(features: Dim, cells: Dim, gates: Dim, w: Spec, b: Spec) -> None:
-    merge_shapes((total([features, cells]), gates), w.shape, "what x and h_prev call for and w's shape")
-    merge_shapes((gates,), b.shape, "the number of gates and the shape of b")
+    expect_shape(w, "the weights", (total([features, cells]), gates))
+    expect_shape(b, "the bias", (gates,))
 
 
 @op("LSTMBlockCell", types="T T T T T T T T", outputs=STAGES, dtypes=FLOATS)
@@ -37,11 +36,10 @@ def lstm_cell(
 ) -> Specs:
     """One step of an LSTM. The columns of `w` are the input, cell, forget and output gates in turn."""
     batch, features = ranked(x, 2, "x")
-    state: Any = merge_shapes((batch, None), cs_prev.shape, "the batch and the shape of cs_prev")
-    state = merge_shapes(state, h_prev.shape, "the shapes of cs_prev and h_prev")
+    state = expect_shape(h_prev, "h_prev", expect_shape(cs_prev, "cs_prev", (batch, None)))
     _check_gates(features, state[1], product([4, state[1]]), w, b)
     for peephole in (wci, wcf, wco) if use_peephole else ():
-        merge_shapes(state[1:], peephole.shape, "the number of cells and the shape of a peephole")
+        expect_shape(peephole, "each peephole", state[1:])
     return [Spec(x.dtype, state)] * len(STAGES)
 
 
@@ -114,7 +112,7 @@ def _lstm(used: int, x: Tensor, cell: Tensor, h: Tensor, w: Tensor, *vectors: Te
 def gru_cell(x: Spec, h_prev: Spec, w_ru: Spec, w_c: Spec, b_ru: Spec, b_c: Spec) -> Specs:
     """One step of a GRU: the reset and update gates, the candidate, and the new state."""
     batch, features = ranked(x, 2, "x")
-    state: Any = merge_shapes((batch, None), h_prev.shape, "the batch and the shape of h_prev")
+    state = expect_shape(h_prev, "h_prev", (batch, None))
     for w, b, gates in ((w_ru, b_ru, product([2, state[1]])), (w_c, b_c, state[1])):
         _check_gates(features, state[1], gates, w, b)
     return [Spec(x.dtype, state)] * 4

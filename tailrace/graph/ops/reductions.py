@@ -13,6 +13,7 @@ from tailrace.graph.ops.arithmetic import PART_OF, cast, widen
 from tailrace.graph.ops.primitives import reduce, reshape
 from tailrace.graph.ops.rules import (
     MAX_RANK,
+    around,
     axis_index,
     distinct_axes,
     expect_rank,
@@ -86,8 +87,7 @@ def scan(x: Spec, axis: Spec, *, exclusive: bool = False, reverse: bool = False)
 def _scan(kind: str, x: Tensor, axis: int, *, exclusive: bool, reverse: bool) -> Tensor:
     if not x.size:
         return x
-    axis %= len(x.shape)
-    collapsed = reshape(x, (math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])))
+    collapsed = reshape(x, around(x.shape, axis % len(x.shape)))
     return reshape(apply("_Scan", collapsed, kind=kind, exclusive=exclusive, reverse=reverse), x.shape)
 
 

@@ -14,11 +14,10 @@ from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.arithmetic import cast
 from tailrace.graph.ops.primitives import reshape, view, window, zeros
-from tailrace.graph.ops.rules import checked, expect_choice, ranked, replaced
+from tailrace.graph.ops.rules import around, checked, expect_choice, expect_shape, ranked, replaced
 from tailrace.registry import ShapeError, Spec, lowering, op
 from tailrace.registry.dtypes import REALS, float32, int32, int64
 from tailrace.registry.layout import Layout
-from tailrace.registry.spec import merge_shapes
 
 MAX_SIDE = 1 << 24  # beyond it, float32 cannot tell neighbouring pixels apart
 FEW_CHANNELS = 16  # too few to fill vectors, so weights are written out along the whole row
@@ -29,7 +28,7 @@ Taps = tuple[np.ndarray, np.ndarray]  # the indices and weights along one axis, 
 
 def _resized(images: Spec, size: Spec, name: str = "size") -> tuple[Any, ...]:
     batch, height, width, channels = ranked(images, 4, "the image")
-    merge_shapes(size.shape, (2,), f"the shape of {name} and that of a pair")
+    expect_shape(size, name, (2,))
     sides = size.entries() or [None, None]
     if any(n is not None and not 0 < n <= MAX_SIDE for n in (height, width, *sides)):
         raise ShapeError(f"cannot resize {height}x{width} to {sides}: sides must be from 1 to {MAX_SIDE}")
@@ -74,8 +73,8 @@ def scale_and_translate(
 ) -> Spec:
     """Resamples with a named filter, which `antialias` widens when the image shrinks."""
     expect_choice(kernel_type.lower(), "kernel_type", *_FILTERS)
-    for name, pair in (("scale", scale), ("translation", translation)):
-        merge_shapes(pair.shape, (2,), f"the shape of {name} and that of a pair")
+    expect_shape(scale, "scale", (2,))
+    expect_shape(translation, "translation", (2,))
     if scale.value is not None and not (scale.value > 0).all():
         raise ShapeError(f"scale is {scale.value.tolist()}, but must be positive")
     return Spec(float32, _resized(images, size))
@@ -94,7 +93,7 @@ def _places(extent: int, size: int, align_corners: bool, half_pixel_centers: boo
 
 def _take(x: Tensor, axis: int, indices: np.ndarray) -> Tensor:
     """The pixels at these places along one axis. Those beyond an edge repeat it."""
-    outer, extent, inner = math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])
+    outer, extent, inner = around(x.shape, axis)
     picks = indices.clip(0, extent - 1).astype(int32).ravel()
     times = len(picks) // extent
     if np.array_equal(picks, np.arange(extent).repeat(times)):
@@ -112,7 +111,7 @@ def _spread(weights: np.ndarray, axis: int, channels: int) -> np.ndarray:
 
 
 @lowering("ResizeNearestNeighbor", const_inputs=("size",))
-def lower_nearest(x: Tensor, size: list[int], *, align_corners: bool, half_pixel_centers: bool) -> Tensor:
+def _nearest(x: Tensor, size: list[int], *, align_corners: bool, half_pixel_centers: bool) -> Tensor:
     for axis in (2, 1):
         ratio = _ratio(x.shape[axis], size[axis - 1], align_corners)
         places = (np.arange(size[axis - 1], dtype=float32) + 0.5 * half_pixel_centers) * ratio
@@ -121,7 +120,7 @@ def lower_nearest(x: Tensor, size: list[int], *, align_corners: bool, half_pixel
 
 
 @lowering("ResizeBilinear", const_inputs=("size",))
-def lower_bilinear(x: Tensor, size: list[int], **grid: bool) -> Tensor:
+def _bilinear(x: Tensor, size: list[int], **grid: bool) -> Tensor:
     """Along the rows, then between them. Rows that no new pixel touches are dropped first."""
     if x.shape[1:3] == tuple(size):
         return cast(x, float32)
@@ -129,8 +128,8 @@ def lower_bilinear(x: Tensor, size: list[int], **grid: bool) -> Tensor:
     around_rows, around_columns = (np.stack([np.floor(at), np.ceil(at)]) for at in (rows, columns))
     if 2 * size[0] < x.shape[1]:
         x, around_rows = _take(x, 1, around_rows), np.arange(2 * size[0]).reshape(2, -1)
-    for axis, places, around in ((2, columns, around_columns), (1, rows, around_rows)):
-        low, high = (cast(_take(x, axis, side), float32) for side in around)
+    for axis, places, sides in ((2, columns, around_columns), (1, rows, around_rows)):
+        low, high = (cast(_take(x, axis, side), float32) for side in sides)
         x = _blend(low, high, _spread(places - np.floor(places), axis, x.shape[3]))
     return x
 
@@ -178,7 +177,7 @@ def _normalized(weights: np.ndarray) -> np.ndarray:
 
 
 @lowering("ResizeBicubic", const_inputs=("size",))
-def lower_bicubic(x: Tensor, size: list[int], *, align_corners: bool, half_pixel_centers: bool) -> Tensor:
+def _bicubic(x: Tensor, size: list[int], *, align_corners: bool, half_pixel_centers: bool) -> Tensor:
     def taps(extent: int, n: int) -> Taps:
         places, offsets = _places(extent, n, align_corners, half_pixel_centers), np.arange(-1, 3)[:, None]
         indices = np.floor(places) + offsets
@@ -191,7 +190,7 @@ def lower_bicubic(x: Tensor, size: list[int], *, align_corners: bool, half_pixel
 
 
 @lowering("ResizeArea", const_inputs=("size",))
-def lower_area(x: Tensor, size: list[int], *, align_corners: bool) -> Tensor:
+def _area(x: Tensor, size: list[int], *, align_corners: bool) -> Tensor:
     def taps(extent: int, n: int) -> Taps:
         ratio = _ratio(extent, n, align_corners and extent > 1)
         edges = np.arange(n + 1, dtype=float32) * ratio
@@ -203,7 +202,7 @@ def lower_area(x: Tensor, size: list[int], *, align_corners: bool) -> Tensor:
 
 
 @lowering("ScaleAndTranslate", const_inputs=("size", "scale", "translation"))
-def lower_scale_and_translate(
+def _scale_and_translate(
     x: Tensor,
     size: list[int],
     scale: list[float],
@@ -242,15 +241,12 @@ def crop_and_resize(
     _, *crop = _resized(image, crop_size, "crop_size")
     if boxes.size == 0 and box_ind.size == 0:
         return Spec(float32, (0, *crop))
-    (count,) = ranked(box_ind, 1, "box_ind")
-    listed: Any = merge_shapes(
-        boxes.shape, (count, 4), "the shape of boxes and four numbers for each box_ind"
-    )
-    return Spec(float32, checked((listed[0], *crop)))
+    count, _ = expect_shape(boxes, "boxes", (*ranked(box_ind, 1, "box_ind"), 4))
+    return Spec(float32, checked((count, *crop)))
 
 
 @lowering("CropAndResize", const_inputs=("crop_size",))
-def lower_crop_and_resize(
+def _crop_and_resize(
     image: Tensor,
     boxes: Tensor,
     box_ind: Tensor,
@@ -265,17 +261,15 @@ def lower_crop_and_resize(
     boxes = ops.CheckNumerics(boxes, message="boxes must be finite")
     # Looking up where each image starts checks box_ind.
     starts = np.arange(batch, dtype=int32 if image.size < 2**31 else int64) * (height * width)
-    start = reshape(
-        apply("_Gather", starts.reshape(1, 1, batch, 1), reshape(box_ind, (1, count))), (count, 1, 1)
-    )
+    start = apply("_Gather", starts.reshape(1, 1, batch, 1), reshape(box_ind, (1, count)))
+    start = reshape(start, (count, 1, 1))
     (y, y_inside), (x, x_inside) = (_grid(boxes, i, image.shape[1 + i], crop_size[i]) for i in (0, 1))
 
     def pixels(row: Tensor, column: Tensor) -> Tensor:
         at = start + cast(row, start.dtype) * width + cast(column, start.dtype)
         flat = reshape(image, (1, 1, batch * height * width, channels))
-        return cast(
-            reshape(apply("_Gather", flat, reshape(at, (1, at.size))), (*at.shape, channels)), float32
-        )
+        picked = apply("_Gather", flat, reshape(at, (1, at.size)))
+        return cast(reshape(picked, (*at.shape, channels)), float32)
 
     def each_channel(t: Tensor) -> Tensor:
         return reshape(t, (*t.shape, 1))

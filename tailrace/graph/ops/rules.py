@@ -9,7 +9,7 @@ from typing import Any
 from tailrace.graph.limits import MAX_ELEMENTS, MAX_OUTPUTS, MAX_RANK
 from tailrace.registry import Dim, DType, Shape, ShapeError, Spec
 from tailrace.registry.dtypes import INDICES, INTEGERS, dtype_name
-from tailrace.registry.spec import shape_text
+from tailrace.registry.spec import fits, merge_shapes, shape_text
 
 
 def checked(shape: Sequence[Dim] | None) -> Shape:
@@ -17,9 +17,7 @@ def checked(shape: Sequence[Dim] | None) -> Shape:
     if shape is None:
         return None
     if len(shape) > MAX_RANK:
-        raise ShapeError(
-            f"the result would have {len(shape)} dimensions, but at most {MAX_RANK} are possible"
-        )
+        raise ShapeError(f"the result would have rank {len(shape)}, but at most {MAX_RANK} is possible")
     sizes = [n for n in shape if n]
     if sizes and min(sizes) < 0:
         raise ShapeError(f"the shape {shape_text(shape)} has a negative size")
@@ -32,8 +30,11 @@ def expect_rank(x: Spec, name: str, least: int, most: int | None = None) -> None
     """`most` is `least` unless it is given."""
     most = least if most is None else most
     if x.shape is not None and not least <= len(x.shape) <= most:
-        wanted = least if least == most else f"at least {least}" if most == MAX_RANK else f"{least} to {most}"
-        raise ShapeError(f"{name} must have rank {wanted}, but is {x}")
+        if least == most:
+            wanted = {0: "be a scalar", 1: "be a vector", 2: "be a matrix"}.get(least, f"have rank {least}")
+        else:
+            wanted = f"have rank {least} or more" if most == MAX_RANK else f"have rank {least} to {most}"
+        raise ShapeError(f"{name} must {wanted}, but is {x}")
 
 
 def ranked(x: Spec, rank: int, name: str) -> tuple[Any, ...]:
@@ -42,7 +43,21 @@ def ranked(x: Spec, rank: int, name: str) -> tuple[Any, ...]:
     return dims_of(x, rank)
 
 
+def expect_shape(x: Spec, name: str, shape: Shape) -> Any:
+    """All that is known of an input's shape, which must fit this one."""
+    if not fits(x.shape, shape):
+        raise ShapeError(f"{name} must have the shape {shape_text(shape)}, but is {x}")
+    return merge_shapes(x.shape, shape)
+
+
+def expect_single(x: Spec, name: str) -> None:
+    """For the scalars that TensorFlow also takes with the shape [1]."""
+    if x.shape not in ((1,), (None,)):
+        expect_rank(x, name, 0)
+
+
 def expect_parts(number: int, name: str, least: int = 1) -> None:
+    """For an attribute that says how many outputs there are."""
     if not least <= number <= MAX_OUTPUTS:
         raise ShapeError(f"{name} must be from {least} to {MAX_OUTPUTS}, but is {number}")
 
@@ -62,8 +77,10 @@ def expect_choice(value: str, name: str, *choices: str) -> None:
 def integer(x: Spec, name: str, boxed: bool = False) -> int | None:
     """The value of a scalar, if it is known. `boxed` also allows the shape [1]."""
     expect_dtype(x.dtype, name, INTEGERS)
-    if x.shape and not (boxed and x.shape in ((1,), (None,))):
-        raise ShapeError(f"{name} must be a scalar, but is {x}")
+    if boxed:
+        expect_single(x, name)
+    else:
+        expect_rank(x, name, 0)
     return None if x.value is None else x.value.item()
 
 
@@ -94,13 +111,11 @@ def per_axis(x: Spec, name: str, rank: int | None) -> list[Any] | None:
 def pairs(x: Spec, name: str, length: int | None) -> list[tuple[Any, Any]] | None:
     """The rows of a matrix of margins, one (before, after) for each of `length` axes."""
     expect_dtype(x.dtype, name, INTEGERS)
-    rows, columns = ranked(x, 2, name)
-    if columns not in (None, 2) or (rows != length and None not in (rows, length)):
-        raise ShapeError(f"{name} must have the shape {shape_text((length, 2))}, but is {x}")
+    rows, _ = expect_shape(x, name, (length, 2))
     entries = x.entries() or [None] * 2 * (length or 0)
     if any(n is not None and n < 0 for n in entries):
         raise ShapeError(f"{name} cannot be negative, but holds {shape_text(entries)}")
-    return list(zip(entries[::2], entries[1::2])) if entries or 0 in (rows, length) else None
+    return list(zip(entries[::2], entries[1::2])) if entries or rows == 0 else None
 
 
 def axis_index(axis: int, rank: int, name: str = "axis") -> int:
@@ -131,6 +146,11 @@ def replaced(shape: Sequence[Any], axis: int, *sizes: Any) -> tuple[Any, ...]:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
+def around(shape: Sequence[int], axis: int) -> tuple[int, int, int]:
+    """The shape collapsed to [outer, n, inner] about an axis, which is not negative."""
+    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+
+
 def total(sizes: Sequence[Any]) -> Dim:
     return None if None in sizes else sum(sizes)
 
@@ -155,8 +175,6 @@ def _broadcast_pair(one: tuple[Dim, ...], other: tuple[Dim, ...]) -> Shape:
     sizes = []
     for a, b in zip((1,) * spare + one, (1,) * -spare + other):
         if a != b and a not in (1, None) and b not in (1, None):
-            raise ShapeError(
-                f"the shapes {shape_text(one)} and {shape_text(other)} do not broadcast together"
-            )
+            raise ShapeError(f"the shapes {shape_text(one)} and {shape_text(other)} do not broadcast")
         sizes.append(b if a == 1 or (a is None and b != 1) else a)
     return checked(sizes)

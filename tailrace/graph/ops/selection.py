@@ -14,6 +14,7 @@ from tailrace.graph.ops.rules import (
     count,
     expect_dtype,
     expect_rank,
+    expect_shape,
     integer,
     ranked,
     replaced,
@@ -102,9 +103,7 @@ def _nth_element(input: Tensor, n: int, *, reverse: bool) -> Tensor:
 def in_top_k(predictions: Spec, targets: Spec, *, k: int) -> Spec:
     """Whether fewer than k entries of each row exceed its target's. False if the row is not finite."""
     rows, _ = ranked(predictions, 2, "predictions")
-    return Spec(
-        bool_, merge_shapes((rows,), targets.shape, "the rows of predictions and the shape of targets")
-    )
+    return Spec(bool_, expect_shape(targets, "targets", (rows,)))
 
 
 @op("InTopKV2", types="float32 T T", outputs=("precision",), dtypes=INDICES)

@@ -17,7 +17,7 @@ from tailrace.graph.ops.rules import (
     checked,
     distinct_axes,
     expect_dtype,
-    expect_rank,
+    expect_shape,
     integer,
     integers,
     per_axis,
@@ -190,8 +190,7 @@ def _reverse_v2(tensor: Tensor, axis: list[int]) -> Tensor:
 @op("Reverse", types="T bool")
 def reverse(tensor: Spec, dims: Spec) -> Spec:
     """`tensor`, running backwards along the axes that are marked true."""
-    expect_rank(dims, "dims", 1)
-    merge_shapes(dims.shape, (tensor.rank,), "the shape of dims and the rank of tensor")
+    expect_shape(dims, "dims", (tensor.rank,))
     return Spec(tensor.dtype, tensor.shape)
 
 

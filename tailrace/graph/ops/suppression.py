@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from tailrace.graph.apply import apply
@@ -11,13 +9,12 @@ from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.arithmetic import cast
 from tailrace.graph.ops.primitives import positions, prefix, reshape, transpose, zeros
-from tailrace.graph.ops.rules import count, expect_rank, ranked
+from tailrace.graph.ops.rules import count, expect_rank, expect_shape, ranked
 from tailrace.registry import Dim, ShapeError, Spec, Specs, lowering, op
 from tailrace.registry.dtypes import float16, float32, int32
-from tailrace.registry.spec import merge_shapes
 
 SCORES = {float16, float32}
-INDICES = ("selected_indices",)
+SELECTED = ("selected_indices",)
 THRESHOLDS = ("iou_threshold", "score_threshold")
 
 
@@ -42,24 +39,24 @@ def _check_overlap(iou_threshold: float | None) -> None:
         raise ShapeError(f"iou_threshold={iou_threshold:g}, but must be from 0 to 1")
 
 
-@op("NonMaxSuppression", types="float32 float32 int32", outputs=INDICES)
+@op("NonMaxSuppression", types="float32 float32 int32", outputs=SELECTED)
 def suppression(boxes: Spec, scores: Spec, max_output_size: Spec, *, iou_threshold: float = 0.5) -> Spec:
     """The indices of the best boxes, less each whose IoU with a chosen one exceeds `iou_threshold`."""
     (n,) = ranked(scores, 1, "scores")
-    merge_shapes(boxes.shape, (n, 4), "the shape of boxes and four numbers for each score")
+    expect_shape(boxes, "boxes", (n, 4))
     count(max_output_size, "max_output_size")
     _check_overlap(iou_threshold)
     return Spec(int32, (None,))
 
 
-@op("NonMaxSuppressionV2", types="T T int32 T_threshold", outputs=INDICES, dtypes=SCORES)
+@op("NonMaxSuppressionV2", types="T T int32 T_threshold", outputs=SELECTED, dtypes=SCORES)
 def suppression_v2(boxes: Spec, scores: Spec, max_output_size: Spec, iou_threshold: Spec) -> Spec:
     """NonMaxSuppression, with the threshold as an input."""
     _check_overlap(_scalar(iou_threshold, "iou_threshold"))
     return suppression(boxes, scores, max_output_size)
 
 
-@op("NonMaxSuppressionV3", types="T T int32 T_threshold T_threshold", outputs=INDICES, dtypes=SCORES)
+@op("NonMaxSuppressionV3", types="T T int32 T_threshold T_threshold", outputs=SELECTED, dtypes=SCORES)
 def suppression_v3(
     boxes: Spec, scores: Spec, max_output_size: Spec, iou_threshold: Spec, score_threshold: Spec
 ) -> Spec:
@@ -71,7 +68,7 @@ def suppression_v3(
 @op(
     "NonMaxSuppressionV4",
     types="T T int32 T_threshold T_threshold",
-    outputs=(*INDICES, "valid_outputs"),
+    outputs=(*SELECTED, "valid_outputs"),
     dtypes=SCORES,
 )
 def suppression_v4(
@@ -92,7 +89,7 @@ def suppression_v4(
 @op(
     "NonMaxSuppressionV5",
     types="T T int32 T T T",
-    outputs=(*INDICES, "selected_scores", "valid_outputs"),
+    outputs=(*SELECTED, "selected_scores", "valid_outputs"),
     dtypes=SCORES,
 )
 def suppression_v5(
@@ -113,13 +110,13 @@ def suppression_v5(
     return indices, Spec(scores.dtype, indices.shape), valid
 
 
-@op("NonMaxSuppressionWithOverlaps", types="float32 float32 int32 float32 float32", outputs=INDICES)
+@op("NonMaxSuppressionWithOverlaps", types="float32 float32 int32 float32 float32", outputs=SELECTED)
 def suppression_with_overlaps(
     overlaps: Spec, scores: Spec, max_output_size: Spec, overlap_threshold: Spec, score_threshold: Spec
 ) -> Spec:
     """NonMaxSuppressionV3, with a matrix of overlaps in place of boxes."""
     (n,) = ranked(scores, 1, "scores")
-    merge_shapes(overlaps.shape, (n, n), "the shape of overlaps and a row and a column for each score")
+    expect_shape(overlaps, "overlaps", (n, n))
     count(max_output_size, "max_output_size")
     _scalar(overlap_threshold, "overlap_threshold")
     _scalar(score_threshold, "score_threshold")
@@ -133,7 +130,7 @@ def _pad_to(x: Tensor, axis: int, size: int) -> Tensor:
 
 
 @lowering("NonMaxSuppressionV4", const_inputs=("max_output_size", *THRESHOLDS))
-def lower_v4(
+def _suppression_v4(
     boxes: Tensor, scores: Tensor, most: int, iou: float, least: float, *, pad_to_max_output_size: bool
 ) -> tuple[Tensor, Tensor]:
     n = scores.size
@@ -148,22 +145,22 @@ def lower_v4(
 
 
 @lowering("NonMaxSuppressionV3", const_inputs=("max_output_size", *THRESHOLDS))
-def lower_v3(boxes: Tensor, scores: Tensor, most: int, iou: float, least: float) -> Tensor:
-    return lower_v4(boxes, scores, most, iou, least, pad_to_max_output_size=False)[0]
+def _suppression_v3(boxes: Tensor, scores: Tensor, most: int, iou: float, least: float) -> Tensor:
+    return _suppression_v4(boxes, scores, most, iou, least, pad_to_max_output_size=False)[0]
 
 
 @lowering("NonMaxSuppressionV2", const_inputs=("max_output_size", "iou_threshold"))
-def lower_v2(boxes: Tensor, scores: Tensor, most: int, iou: float) -> Tensor:
-    return lower_v3(boxes, scores, most, iou, float(np.finfo(scores.dtype).min))
+def _suppression_v2(boxes: Tensor, scores: Tensor, most: int, iou: float) -> Tensor:
+    return _suppression_v3(boxes, scores, most, iou, float(np.finfo(scores.dtype).min))
 
 
 @lowering("NonMaxSuppression", const_inputs=("max_output_size",))
-def lower_v1(boxes: Tensor, scores: Tensor, most: int, *, iou_threshold: float) -> Tensor:
-    return lower_v2(boxes, scores, most, iou_threshold)
+def _suppression_v1(boxes: Tensor, scores: Tensor, most: int, *, iou_threshold: float) -> Tensor:
+    return _suppression_v2(boxes, scores, most, iou_threshold)
 
 
 @lowering("NonMaxSuppressionV5", const_inputs=("max_output_size", *THRESHOLDS, "soft_nms_sigma"))
-def lower_v5(
+def _suppression_v5(
     boxes: Tensor,
     scores: Tensor,
     most: int,
@@ -176,7 +173,7 @@ def lower_v5(
     if sigma or not scores.size:
         return None
     most = most if pad_to_max_output_size else min(most, scores.size)
-    indices, found = lower_v4(boxes, scores, most, iou, least, pad_to_max_output_size=True)
+    indices, found = _suppression_v4(boxes, scores, most, iou, least, pad_to_max_output_size=True)
     chosen = ops.GatherV2(scores, indices, 0)
     if pad_to_max_output_size:
         return indices, ops.SelectV2(positions(most) < found, chosen, 0.0), found
@@ -201,15 +198,11 @@ def combined_suppression(
 ) -> Specs:
     """Suppresses within each class of each image, then keeps the best of all classes, padded with zeros."""
     batch, n, classes = ranked(scores, 3, "scores")
-    shape: Any = merge_shapes(
-        boxes.shape, (batch, n, None, 4), "the shape of boxes and what scores calls for"
-    )
+    shape = expect_shape(boxes, "boxes", (batch, n, None, 4))
     if classes is not None and shape[2] not in (None, 1, classes):
         raise ShapeError(f"boxes has {shape[2]} boxes at each place, but must have 1 or {classes}")
-    each, size = (
-        count(max_output_size_per_class, "max_output_size_per_class"),
-        count(max_total_size, "max_total_size"),
-    )
+    each = count(max_output_size_per_class, "max_output_size_per_class")
+    size = count(max_total_size, "max_total_size")
     if 0 in (each, size):
         raise ShapeError("max_output_size_per_class and max_total_size must be positive")
     _check_overlap(_scalar(iou_threshold, "iou_threshold"))
@@ -223,7 +216,7 @@ def combined_suppression(
 @lowering(
     "CombinedNonMaxSuppression", const_inputs=("max_output_size_per_class", "max_total_size", *THRESHOLDS)
 )
-def lower_combined(
+def _combined(
     boxes: Tensor,
     scores: Tensor,
     each: int,
@@ -240,9 +233,8 @@ def lower_combined(
     limit, scores = min(each, most, n), transpose(scores, (0, 2, 1))
     indices, counts = apply("_Suppress", boxes, scores, limit=limit, iou_threshold=iou, score_threshold=least)
     chosen = ops.GatherV2(scores, indices, 2, batch_dims=2)
-    chosen = ops.SelectV2(
-        np.arange(limit, dtype=int32) < reshape(counts, (batch, classes, 1)), chosen, -np.inf
-    )
+    filled = np.arange(limit, dtype=int32) < reshape(counts, (batch, classes, 1))
+    chosen = ops.SelectV2(filled, chosen, -np.inf)
     best, places = ops.TopKV2(reshape(chosen, (batch, classes * limit)), min(size, classes * limit))
     real, labels = best > -np.inf, places // limit
     picks = ops.GatherV2(reshape(indices, (batch, classes * limit)), places, 1, batch_dims=1)

@@ -140,30 +140,28 @@ def _batch_to_space_nd(input: Tensor, block_shape: list[int], crops: Any, *, spe
     shape, end = specs[0].dims, 1 + len(block_shape)
     tiled = reshape(input, (*block_shape, shape[0], *input.shape[1:end], math.prod(shape[end:])))
     joined = transpose(tiled, np.argsort(_batch_order(len(block_shape))).tolist())
-    x = reshape(
-        joined, (shape[0], *(n * tile for n, tile in zip(input.shape[1:], block_shape)), *shape[end:])
-    )
+    uncropped = [n * tile for n, tile in zip(input.shape[1:], block_shape)]
+    x = reshape(joined, (shape[0], *uncropped, *shape[end:]))
     for axis, (before, _) in enumerate(crops, 1):
         x = window(x, axis, before, shape[axis])
     return x
 
 
-def _square(block_size: int) -> Spec:
-    return Spec(int64, (2,), np.array([block_size] * 2))
+def _square(input: Spec, block_size: int) -> tuple[Spec, Spec]:
+    """The image, and the shape of its tiles."""
+    return Spec(input.dtype, _image(input, block_size, "NHWC")), Spec(int64, (2,), np.array([block_size] * 2))
 
 
 @op("SpaceToBatch", types="T Tpaddings")
 def space_to_batch(input: Spec, paddings: Spec, *, block_size: int) -> Spec:
     """SpaceToBatchND, for square tiles of an image."""
-    return space_to_batch_nd(
-        Spec(input.dtype, _image(input, block_size, "NHWC")), _square(block_size), paddings
-    )
+    return space_to_batch_nd(*_square(input, block_size), paddings)
 
 
 @op("BatchToSpace", types="T Tidx")
 def batch_to_space(input: Spec, crops: Spec, *, block_size: int) -> Spec:
     """Undoes SpaceToBatch."""
-    return batch_to_space_nd(Spec(input.dtype, _image(input, block_size, "NHWC")), _square(block_size), crops)
+    return batch_to_space_nd(*_square(input, block_size), crops)
 
 
 @lowering("SpaceToBatch", const_inputs=("paddings",))

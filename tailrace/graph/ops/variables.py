@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Node, Tensor
+from tailrace.graph.ops import gathers
+from tailrace.graph.ops.rules import MAX_RANK, expect_dtype, expect_rank, expect_shape
+from tailrace.graph.ops.shapes import shape_
 from tailrace.registry import DType, Shape, ShapeError, Spec, lowering, op
-from tailrace.registry.dtypes import INDICES, bool_, dtype_name, int32, resource
-from tailrace.registry.ops import OPS
-from tailrace.registry.spec import Contents, merge_shapes
+from tailrace.registry.dtypes import bool_, dtype_name, int32, int64, resource
+from tailrace.registry.spec import Contents
 
 
 def resource_name(node: Node) -> str:
@@ -36,7 +40,7 @@ def read(resource: Spec, *, dtype: DType) -> Spec:
 @op("AssignSubVariableOp", types="resource dtype", outputs=(), assigns=True)
 def update(resource: Spec, value: Spec) -> None:
     """Adds to the variable, or subtracts from it, a value of its own shape."""
-    merge_shapes(read(resource, dtype=value.dtype).shape, value.shape, "the variable's shape and the value's")
+    expect_shape(value, "value", read(resource, dtype=value.dtype).shape)
 
 
 @op("AssignVariableOp", types="resource dtype", outputs=(), assigns=True)
@@ -55,7 +59,7 @@ def is_initialized(resource: Spec) -> Spec:
 def variable_shape(input: Spec, *, out_type: DType = int32) -> Spec:
     """The shape of the variable's value."""
     value = Spec(input.dtype, input.contents and input.contents.shape)
-    return OPS["Shape"].infer([value], {"out_type": out_type})[0]
+    return shape_(value, out_type=out_type)
 
 
 @op("DisableCopyOnRead", types="resource", outputs=())
@@ -68,25 +72,15 @@ def _nothing(resource: Tensor) -> tuple[()]:
     return ()
 
 
-def _check_indices(indices: Spec) -> None:
-    if indices.dtype not in INDICES:
-        raise ShapeError(f"indices must be int32 or int64, but are {dtype_name(indices.dtype)}")
-
-
 @op("ResourceGather", types="resource Tindices", stateful=True)
 def gather(
     resource: Spec, indices: Spec, *, batch_dims: int = 0, validate_indices: bool = True, dtype: DType
 ) -> Spec:
     """Rows of the variable, along the first axis after the batch axes."""
-    _check_indices(indices)
-    shape = read(resource, dtype=dtype).shape
-    if shape is None or indices.shape is None:
-        return Spec(dtype, None)
-    batch = batch_dims + len(indices.shape) * (batch_dims < 0)
-    if not 0 <= batch <= min(len(shape) - 1, len(indices.shape)):
-        raise ShapeError(f"batch_dims={batch_dims} leaves no axis of {Spec(dtype, shape)} to gather along")
-    merge_shapes(shape[:batch], indices.shape[:batch], "the batch axes")
-    return Spec(dtype, (*indices.shape, *shape[batch + 1 :]))
+    expect_dtype(indices.dtype, "indices")
+    axis = batch_dims + (indices.rank or 0) * (batch_dims < 0)
+    value = read(resource, dtype=dtype)
+    return gathers.gather_v2(value, indices, Spec(int64, (), np.array(axis)), batch_dims=batch_dims)
 
 
 @lowering("ResourceGather")
@@ -98,8 +92,7 @@ def _gather(resource: Tensor, indices: Tensor, *, batch_dims: int, dtype: DType)
 @op("ResourceGatherNd", types="resource Tindices", stateful=True)
 def gather_nd(resource: Spec, indices: Spec, *, dtype: DType) -> Spec:
     """Slices of the variable, each named by a row of coordinates."""
-    gathering = OPS["GatherNd"]
-    return gathering.infer([read(resource, dtype=dtype), indices], gathering.defaults)[0]
+    return gathers.gather_nd(read(resource, dtype=dtype), indices)
 
 
 @lowering("ResourceGatherNd")
@@ -109,15 +102,14 @@ def _gather_nd(resource: Tensor, indices: Tensor, *, dtype: DType) -> Any:
 
 def scatter(resource: Spec, indices: Spec, updates: Spec) -> None:
     """Merges `updates`, or one scalar, into the variable's rows at `indices`, in order."""
-    _check_indices(indices)
+    expect_dtype(indices.dtype, "indices")
     read(resource, dtype=updates.dtype)
 
 
 def scatter_nd(ref: Spec, indices: Spec, updates: Spec, *, use_locking: bool = True) -> None:
     """Merges `updates` into the variable's slices, each named by a row of coordinates, in order."""
     scatter(ref, indices, updates)
-    if indices.shape == ():
-        raise ShapeError("indices is a scalar, but must hold rows of coordinates")
+    expect_rank(indices, "indices", 1, MAX_RANK)
 
 
 for _kind in ("Update", "Add", "Sub", "Mul", "Div", "Min", "Max"):
