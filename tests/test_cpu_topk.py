@@ -1,5 +1,7 @@
 """The CPU's TopK against a stable sort, around its thresholds and between guard pages."""
 
+import itertools
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -8,9 +10,10 @@ from numpy.testing import assert_array_equal
 
 from tailrace.kernels.cpu import topk
 from tailrace.kernels.cpu.topk import sorts
+from tailrace.kernels.cpu.topk.bands import SAMPLES
 from tailrace.kernels.cpu.topk.keys import BLOCK
-from tailrace.kernels.cpu.topk.rows import ARGMAX_CHUNK
 from tailrace.registry.dtypes import FLOATS, REALS, float32, float64, int16, int32, int64, uint8
+from tailrace.registry.layout import Layout
 from tests.native_harness import GUARDS, Harness
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=150)
@@ -42,6 +45,15 @@ def mostly(value, rng, shape, dtype):
     return np.where(rng.random(shape) < 0.99, value, spread(rng, shape, dtype))
 
 
+def misleading(rng, shape, dtype):
+    """What a sample sees is all higher than the rest, or all lower."""
+    x = spread(rng, shape, dtype)
+    x[:, np.arange(SAMPLES) * shape[1] // SAMPLES] = np.resize(
+        in_order(x)[0, :: rng.choice([1, -1])], SAMPLES
+    )
+    return x
+
+
 DATA = {
     "spread": spread,
     "any bits": any_bits,
@@ -56,6 +68,8 @@ DATA = {
     "close together": lambda *a: (
         mostly(np.ones((), a[2]), *a) + (np.random.default_rng(0).random(a[1]) * 1e-9).astype(a[2])
     ),
+    "rising": lambda rng, shape, dtype: np.broadcast_to(np.arange(shape[1]).astype(dtype), shape),
+    "misleading": misleading,
     "periodic": lambda rng, shape, dtype: np.resize(spread(rng, 64, dtype), shape),
 }
 
@@ -83,7 +97,7 @@ def check(x, k, threads=1, guard="after", index_type=int32):
 @SEEDED
 @given(
     st.data(),
-    st.sampled_from(near(2, 4, 8, 16, BLOCK, 128, 512, ARGMAX_CHUNK, 4096) + [9001]),
+    st.sampled_from(near(2, 4, 8, 16, BLOCK, 128, topk.ARGMAX_BYTES, 1024, 4096) + [9001]),
     st.sampled_from(list(DATA)),
     st.sampled_from([float32, uint8, float64]),
     st.sampled_from(GUARDS),
@@ -107,8 +121,8 @@ def test_every_dtype_orders_its_extremes(dtype):
     [
         (150_001, 1, "trace_back"),
         (150_001, 40, "trace_back"),
-        (60_001, 4000, "band_of_row"),
-        (9001, 9001, "band_of_row"),
+        (60_001, 4000, "in_bands"),
+        (9001, 9001, "in_bands"),
     ],
 )
 def test_few_rows_are_shared_among_threads(width, k, last, pattern):
@@ -117,11 +131,29 @@ def test_few_rows_are_shared_among_threads(width, k, last, pattern):
         assert check(x, k, threads=5)[-1] == last
 
 
-@pytest.mark.parametrize("k", [1, 2, 1000, 10**5, 10**6])
-def test_scratch_is_smaller_than_the_input(k):
-    x, step, asked = np.broadcast_to(np.float32(0), (1, 10**7)), Harness(threads=16), []
-    source = step.input(x)
-    step.scratch = lambda dtype, shape: asked.append(np.prod(shape) * dtype.itemsize) or source
-    step.outputs = source, source
-    topk.top_k(step, source, k)
-    assert sum(asked) <= x.nbytes
+@SEEDED
+@given(
+    st.sampled_from([(1, 5000), (1, 20_001), (3, 9001)]),
+    st.sampled_from([0.4, 0.5, 0.9, 0.9999]),
+    st.sampled_from(list(DATA)),
+    st.sampled_from([float32, uint8, float64]),
+    st.sampled_from([1, 2, 7]),
+    st.sampled_from(GUARDS),
+    st.integers(0, 9),
+)
+def test_a_large_k_is_sorted_in_rounds(shape, fraction, pattern, dtype, threads, guard, seed):
+    x = DATA[pattern](np.random.default_rng(seed), shape, dtype)
+    assert check(x, int(shape[1] * fraction), threads, guard) == ["in_bands"]
+
+
+@pytest.mark.parametrize("dtype", [uint8, float32, float64], ids=str)
+@pytest.mark.parametrize("threads", [1, 2, 16])
+def test_scratch_is_smaller_than_the_input(dtype, threads):
+    width, step, asked = 10**7, Harness(threads), []
+    one = step.input(np.zeros((), dtype))
+    step.scratch = lambda dtype, shape: asked.append(np.prod(shape) * dtype.itemsize) or one
+    step.outputs = one, step.input(np.int64(0))
+    for rows, k in itertools.product([1, 3, 16], np.geomspace(1, width - 1, 60).astype(int).tolist()):
+        asked.clear()
+        topk.top_k(step, one.at(Layout((rows, width), (0, 0))), k)
+        assert sum(asked) <= rows * width * dtype.itemsize

@@ -26,6 +26,7 @@ BYTES_PER_CYCLE = 8  # of a copy that misses the nearest caches
 BLOCK_BYTES = 2048  # a run this long is worth aligning, and sharing among tasks
 # An output this large would not stay in the caches, so storing past them saves reading it first.
 STREAM_BYTES = 8 << 20
+AHEAD_BYTES = 1024  # that are prefetched. The processor's own prefetcher loses the trail at every gap
 SHUFFLE_BYTES = 16  # x86 interleaves cheaply only within parts of a register that are this wide
 
 Mover = tuple[int, str]  # the bytes that one instruction moves, and how such pieces cover a run

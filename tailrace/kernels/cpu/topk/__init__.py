@@ -2,70 +2,92 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tailrace.kernels.cpu.layer import tasks_for
 from tailrace.kernels.cpu.moves import UNSIGNED
-from tailrace.kernels.cpu.topk.candidates import MARGIN, MAXIMA, band_of_row, long_rows, sorted_at_once
+from tailrace.kernels.cpu.topk.bands import in_bands
+from tailrace.kernels.cpu.topk.candidates import MARGIN, MAXIMA, WORDS, Room, sorted_at_once
 from tailrace.kernels.cpu.topk.keys import BLOCK, WIDTH, highest, key_dtype
-from tailrace.kernels.cpu.topk.rows import argmax, short_rows, trace_back
+from tailrace.kernels.cpu.topk.rows import Job, trace_back
+from tailrace.kernels.cpu.topk.small import argmax, short_rows
 from tailrace.kernels.cpu.topk.sorts import MOST_RANKED
+from tailrace.kernels.cpu.topk.survey import long_rows
 from tailrace.kernels.native import Buffer, Step
 from tailrace.registry import DType, kernel
-from tailrace.registry.dtypes import REALS, int32, int64
+from tailrace.registry.dtypes import REALS, int32
 
-GROUPS_PER_RESULT = 4  # the k-th of 4k maxima lets some 1.15k elements through
-PIECE_PER_RESULT = 32  # the pieces of a long row are at least this many times k
 ROW_CYCLES, SURVEY_BYTES_PER_CYCLE, SORT_CYCLES = 30, 12, 30  # for each row, and for each result
 BAND_CYCLES = 40_000  # less work than this does not repay reading the whole row again
+PIECE_BYTES_PER_RESULT = 128  # at least, so that a piece's results and room are small beside it
+GROUPS_PER_RESULT = 4  # the k-th of 4k maxima lets some 1.15k elements through
+ARGMAX_BYTES = 512  # of a chunk, whose maximum is taken in registers
+LEAST_ROOM_BYTES = 64 << 10  # that a worker may have, however small the input
 
 
 @kernel("TopKV2", device="cpu", dtypes=REALS, const_inputs=("k",), native=True)
 def top_k(step: Step, x: Buffer, k: int) -> None:
-    (values, indices), width = step.outputs, x.shape[-1]
-    _select(step, x, values, indices, x.size // width, width, k)
+    values, indices = step.outputs
+    _select(step, Job(x, values, indices, x.size // x.shape[-1], x.shape[-1], k))
 
 
-def _select(step: Step, x: Buffer, values: Buffer, indices: Buffer, rows: int, width: int, k: int) -> None:
+def _select(step: Step, job: Job) -> None:
     """Where there are fewer rows than threads, a row is cut by position if k is small, or else by value."""
-    cycles = ROW_CYCLES + width * x.dtype.itemsize / SURVEY_BYTES_PER_CYCLE + k * SORT_CYCLES
-    parts = tasks_for(step, rows * cycles) // rows if rows < step.device.threads else 1
-    pieces = min(parts, width // (max(k, BLOCK) * PIECE_PER_RESULT))
-    bands = min(step.device.threads // rows, k * SORT_CYCLES // BAND_CYCLES)
-    if pieces > 1:
-        best, origins = (step.scratch(out.dtype, (rows, pieces * k)) for out in (values, indices))
-        _by_rows(step, (x, best, origins, rows, width, k, pieces), cycles)
-        _select(step, best, values, indices, rows, pieces * k, k)
-        step.launch(trace_back(), indices, origins, rows, width, k, pieces)
+    threads, row_bytes = step.device.threads, job.width * job.source.dtype.itemsize
+    tasks = tasks_for(
+        step, job.rows * (ROW_CYCLES + row_bytes / SURVEY_BYTES_PER_CYCLE + job.k * SORT_CYCLES)
+    )
+    pieces = min(tasks // job.rows, row_bytes // (max(job.k, BLOCK) * PIECE_BYTES_PER_RESULT))
+    bands = min(threads // job.rows, job.k * SORT_CYCLES // BAND_CYCLES)
+    if job.rows < threads and pieces > 1:
+        shape = job.rows, pieces * job.k
+        best, origins = step.scratch(job.values.dtype, shape), step.scratch(job.indices.dtype, shape)
+        _by_rows(step, job._replace(values=best, indices=origins, pieces=pieces), tasks)
+        _select(step, job._replace(source=best, width=pieces * job.k))
+        step.launch(trace_back(), *job._replace(pieces=pieces), origins)
     elif bands > 1:
-        scratch = _scratch(step, x.dtype, width, k, rows, bands)
-        step.launch(band_of_row(), x, values, indices, width, k, bands, *scratch, tasks=rows * bands)
+        _by_bands(step, job, bands, job.rows * bands)
     else:
-        _by_rows(step, (x, values, indices, rows, width, k, 1), cycles)
+        _by_rows(step, job, tasks)
 
 
-def _by_rows(step: Step, job: tuple[Any, ...], cycles: float) -> None:
-    x, _, _, rows, width, k, pieces = job
-    tasks = tasks_for(step, rows * cycles, rows * pieces)
+def _by_rows(step: Step, job: Job, tasks: int) -> None:
+    dtype, k, width = job.source.dtype, job.k, job.width // job.pieces
+    tasks = min(tasks, job.rows * job.pieces)
     if k == 1 and width >= WIDTH:
-        step.launch(argmax(), *job, tasks=tasks)
-    elif width < BLOCK:
-        step.launch(short_rows(), *job, tasks=tasks)
-    else:
-        workers, longest = min(tasks, step.device.threads), width // pieces + pieces
-        blocks = -(-longest // BLOCK) if k * BLOCK <= width // pieces * MAXIMA else 0
-        groups = min(blocks, -(-k * GROUPS_PER_RESULT // MAXIMA))
-        span = (blocks + groups) * MAXIMA + BLOCK
-        maxima = step.scratch(key_dtype(x.dtype), (workers, span)) if blocks else None
-        scratch = _scratch(step, x.dtype, longest, k, workers)
-        step.launch(long_rows(), *job, maxima, span, groups, *scratch, tasks=tasks)
+        chunk = min(max(1 << width.bit_length() - 2, WIDTH), ARGMAX_BYTES // dtype.itemsize)
+        return step.launch(argmax(chunk=chunk), *job, tasks=tasks)
+    if width < BLOCK:
+        return step.launch(short_rows(), *job, tasks=tasks)
+    workers, longest = min(tasks, step.device.threads), width + job.pieces
+    blocks = -(-longest // BLOCK) if k * BLOCK <= width * MAXIMA else 0
+    groups = min(blocks, -(-k * GROUPS_PER_RESULT // MAXIMA))
+    span, candidates = (blocks + groups) * MAXIMA + BLOCK, min(longest, 2 * k)
+    if job.pieces == 1 and candidates > _affordable(job, workers, spent=span * dtype.itemsize):
+        return _by_bands(step, job, 1, tasks)
+    maxima = step.scratch(key_dtype(dtype), (workers, span)) if blocks else None
+    code = long_rows(radix=sorted_at_once(k) > MOST_RANKED)
+    return step.launch(code, *job, *_room(step, job, workers, candidates), maxima, span, groups, tasks=tasks)
 
 
-def _scratch(step: Step, dtype: DType, width: int, k: int, copies: int, bands: int = 1) -> tuple[Any, ...]:
-    """The fields of a Room, for this many rows at once."""
-    key, place = key_dtype(dtype), int32 if width <= highest(int32) else int64
-    gathered, ordered = (min(width, n) + bands * 2 * MARGIN for n in (2 * k, sorted_at_once(k)))
-    pairs = None
-    if sorted_at_once(k) > MOST_RANKED:
-        pairs = step.scratch(UNSIGNED[max(key.itemsize, place.itemsize)], (copies, 2, ordered, 2))
-    return *(step.scratch(part, (copies, gathered)) for part in (key, place)), pairs, gathered, ordered
+def _by_bands(step: Step, job: Job, bands: int, tasks: int) -> None:
+    """A round takes half as much again as a band's share, if it can, since bands are only roughly equal."""
+    workers = min(tasks, step.device.threads)
+    most = min(job.k, 3 * job.k // (2 * bands), (_affordable(job, workers) - WIDTH) * 4 // 5)
+    room = _room(step, job, workers, sorted_at_once(most))
+    step.launch(in_bands(), *job, *room, bands, most, tasks=tasks)
+
+
+def _word(job: Job) -> DType:
+    return UNSIGNED[max(job.source.dtype.itemsize, 4 if job.width <= highest(int32) else 8)]
+
+
+def _affordable(job: Job, workers: int, spent: int = 0) -> int:
+    """How many candidates each worker may hold. Only a full sort needs more memory than its input."""
+    if job.k == job.width:
+        return 2 * job.width
+    nbytes = max(job.rows * job.width * job.source.dtype.itemsize // workers, LEAST_ROOM_BYTES)
+    return (nbytes - spent) // (WORDS * _word(job).itemsize) - MARGIN
+
+
+def _room(step: Step, job: Job, workers: int, candidates: int) -> Room:
+    capacity = candidates + MARGIN & -WIDTH  # so that vectors are aligned
+    return Room(step.scratch(_word(job), (workers, WORDS, capacity)), capacity)

@@ -22,7 +22,8 @@ from tailrace.kernels.cpu.layer import (
     where,
 )
 from tailrace.kernels.cpu.moves import UNSIGNED
-from tailrace.kernels.cpu.topk.keys import WIDTH, distance, extremes
+from tailrace.kernels.cpu.topk.floors import distance, extremes
+from tailrace.kernels.cpu.topk.keys import WIDTH
 from tailrace.registry.dtypes import int64, uint64
 
 MOST_RANKED = 160  # beyond this a radix sort is faster. A rank must also fit in the narrowest key
@@ -31,6 +32,30 @@ WIDE_DIGIT_COUNT = 1024  # fewer keys than this do not repay clearing and summin
 SPARE_BITS = 14  # beyond those that could count the keys: a float spends many on its exponent
 BATCH = 4
 ZIPPED = [lane // 2 + lane % 2 * WIDTH for lane in range(2 * WIDTH)]
+
+
+def trend(keys: Pointer, count: Value) -> tuple[Value, Value]:
+    """Whether any key is higher than the one before it, and whether any is lower."""
+    rises, falls = variable(False), variable(False)
+    with loop(1, count, WIDTH) as at:
+        before, these = keys.load(at - 1, WIDTH), keys.load(at, WIDTH)
+        present = (1 << smaller(count - at, WIDTH)) - 1
+        rises.set(rises.get() | ((these > before).bits() & present != 0))
+        falls.set(falls.get() | ((these < before).bits() & present != 0))
+        leave_if(rises.get() & falls.get())
+    return rises.get(), falls.get()
+
+
+def reverse(keys: Pointer, places: Pointer, count: Value, k: Value, order: Pointer) -> None:
+    """Writes to `order` at least the k best places of keys that never fall. Equal keys keep their order."""
+    stop = variable(count)
+    with loop(count - 1, -1, -1) as start, when((start == 0) | (keys[larger(start - 1, 0)] != keys[start])):
+        done = count - stop.get()
+        order[done] = places[start]
+        with loop(start + 1, stop.get()) as i:
+            order[done + (i - start)] = places[i]
+        stop.set(start)
+        leave_if(count - start >= k)
 
 
 def rank_sort(keys: Pointer, places: Pointer, count: Value) -> Pointer:
@@ -54,7 +79,8 @@ def rank_sort(keys: Pointer, places: Pointer, count: Value) -> Pointer:
 
 
 def radix_sort(keys: Pointer, places: Pointer, count: Value, pairs: Pointer, spare: Pointer) -> Pointer:
-    """Gives the places, best first, in every other word. `pairs` and `spare` each hold 2 * count words.
+    """Gives the places, best first, in every other word. `pairs` and `spare` each hold 2 * count words,
+    and `spare` may lie over the keys and the places.
 
     A key's distance from the highest is sorted, so that bits in which no keys differ cost nothing. It lies
     next to its place, because scattered stores are what takes the time. The bits that are sorted grow from
@@ -63,7 +89,7 @@ def radix_sort(keys: Pointer, places: Pointer, count: Value, pairs: Pointer, spa
     low, high = extremes(keys, count)
     for at, mask in vectors(0, count, WIDTH):
         distances = distance(high, keys.load(at, WIDTH)).astype(pairs.dtype)
-        zipped = distances.shuffle(ZIPPED, places.load(at, WIDTH).astype(pairs.dtype))
+        zipped = distances.shuffle(ZIPPED, places.load(at, WIDTH))
         pairs.store(2 * at, zipped, None if mask is None else first(2 * (count - at), 2 * WIDTH))
     bits = 64 - distance(high, low).astype(int64).leading_zeros()
     source, target = variable(pairs), variable(spare)
