@@ -7,14 +7,15 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 from tailrace.kernels.cpu import scan
-from tailrace.registry.dtypes import NUMBERS, bfloat16, float32, float64, int32, uint8
+from tailrace.kernels.cpu.scan.parts import STRIP
+from tailrace.registry.dtypes import NUMBERS, bfloat16, float16, float32, float64, int32, uint8
 from tailrace.registry.layout import Layout
 from tests.native_harness import GUARDS, Harness
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=40)
 UFUNCS = {"Sum": (np.add, 0), "Prod": (np.multiply, 1), "LogSumExp": (np.logaddexp, -np.inf)}
 LENGTHS = [1, 2, 7, 31, 32, 33, 47, 48, 49, 1000, 30_001]
-INNERS = [1, 1, 1, 2, 3, 8, 9, 16, 17, 63, 65, 513, scan.STRIP, scan.STRIP + 1]
+INNERS = [1, 1, 1, 2, 3, 6, 7, 8, 9, 16, 17, 63, 65, 513, STRIP, STRIP + 1, 2 * STRIP - 1]
 
 
 def scanned(x, kind="Sum", exclusive=False, reverse=False, threads=1, guard="after"):
@@ -65,7 +66,7 @@ def test_log_sum_exp(shape):
     assert_allclose(scanned(x, "LogSumExp", threads=3), expected(x, "LogSumExp"), rtol=2e-7, atol=1e-6)
 
 
-@pytest.mark.parametrize("shape", [(3, 64, 1), (3, 5, 64)])
+@pytest.mark.parametrize("shape", [(3, 64, 1), (3, 5, 64), (1, 3, STRIP + 16)])
 @pytest.mark.parametrize("misaligned", [0, 1])
 def test_streamed_outputs(monkeypatch, shape, misaligned):
     monkeypatch.setattr(scan, "STREAM_BYTES", 0)
@@ -92,13 +93,23 @@ def test_many_tiny_lines(dtype, n, inner, exclusive, reverse):
     )
 
 
+@pytest.mark.parametrize("inner", [3, 6, 8, 21, STRIP + 65])
+@pytest.mark.parametrize("reverse", [False, True])
+def test_chunks_start_from_the_totals_before_them(inner, reverse):
+    x = np.random.default_rng(0).integers(-99, 99, (1, 300_001 // inner, inner)).astype(int32)
+    assert_array_equal(scanned(x, "Sum", True, reverse, threads=7), expected(x, "Sum", True, reverse))
+
+
 def test_float_products_keep_their_order():
     x = np.full((1, 100_000, 1), 1e30, float32)
     x[0, 0] = 0
     assert not scanned(x, "Prod", threads=4).any()
 
 
-@pytest.mark.parametrize(("dtype", "term", "count"), [(float32, 0.1, 1 << 20), (bfloat16, 1, 1000)])
+@pytest.mark.parametrize(
+    ("dtype", "term", "count"),
+    [(float32, 0.1, 1 << 20), (bfloat16, 1, 1000), (float16, 0.1, scan.FEW_HALVES)],
+)
 def test_sums_are_rounded_once(dtype, term, count):
     x = np.full((1, count, 1), term, dtype)
     assert_array_equal(scanned(x, threads=4), expected(x))
