@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from tailrace.graph.node import Block, Node, Tensor
+from tailrace.executor.planned import PlanNode, PlanTensor, bare_spec
+from tailrace.graph.node import Block
 from tailrace.kernels.native import Buffer, Device, Storage
 from tailrace.registry import Array, Spec
-from tailrace.registry.dtypes import PLAIN, resource
+from tailrace.registry.dtypes import FLOATS, PLAIN, resource
 from tailrace.registry.folding import SMALL
 from tailrace.registry.layout import Layout
 from tailrace.registry.mapped import release
@@ -20,7 +21,7 @@ from tailrace.registry.spec import Contents
 _OUTERMOST = Block()
 
 
-class Constant(Node):
+class Constant(PlanNode):
     """A Const node, with the forms that its value takes on the device."""
 
     __slots__ = ("__weakref__", "_buffer", "_packed", "_uploaded", "literal")
@@ -29,7 +30,10 @@ class Constant(Node):
         """`value` is an array, or a variable that is declared to have these contents."""
         dtype, shape = (value.dtype, value.shape) if isinstance(value, np.ndarray) else (resource, ())
         spec = Spec(dtype, shape, value, contents=contents)
-        super().__init__(_OUTERMOST, "constant", "Const", (), {"value": value}, specs=(spec,))
+        super().__init__(_OUTERMOST, None, "Const", (), {"value": value}, (spec,))
+        (tensor,) = self.complete()
+        if dtype in FLOATS and tensor.size > SMALL:
+            tensor.outline = bare_spec(dtype, shape)
         self.literal = False  # it stands in the graph, so it is the same whatever the feeds' shapes
         self._buffer: Buffer | None = None
         self._uploaded: Array | None = None
@@ -70,20 +74,20 @@ class Constants:
     def __init__(self) -> None:
         self._known: weakref.WeakValueDictionary[Hashable, Constant] = weakref.WeakValueDictionary()
 
-    def of(self, value: Any) -> Tensor:
+    def of(self, value: Any) -> PlanTensor:
         key: Hashable = id(value)
         if isinstance(value, np.ndarray) and value.size <= SMALL and value.dtype in PLAIN:
             key = (value.dtype, value.shape, value.tobytes())
         found = self._known.get(key)
         if found is None:
             found = self._known[key] = Constant(value)
-        return found.output()
+        return found.outputs[0]
 
-    def derived(self, key: Hashable, compute: Callable[[], list[Any]], count: int) -> list[Tensor]:
+    def derived(self, key: Hashable, compute: Callable[[], list[Any]], count: int) -> list[PlanTensor]:
         """The `count` results of `compute`, which is not called while they are still around."""
         found = [self._known.get((key, index)) for index in range(count)]
         if None not in found:
-            return [node.output() for node in found if node]
+            return [node.outputs[0] for node in found if node]
         tensors = [self.of(np.asarray(value, order="C")) for value in compute()]
         for index, tensor in enumerate(tensors):
             self._known[key, index] = tensor.node  # type: ignore[assignment]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from tailrace.graph.node import Tensor
 from tailrace.graph.operators import Operators
 from tailrace.registry import DType, DTypes, Error, Floats, Ints, Shape, ShapeError, Strs, dtypes
-from tailrace.registry.ops import OPS, REQUIRED, Input, Op, suggestion
+from tailrace.registry.ops import OPS, REQUIRED, Op, suggestion
 
 
 class Builder(Protocol):
@@ -44,23 +44,34 @@ def builder() -> Builder:
 
 
 def constant(value: Any, dtype: Any = None, name: str | None = None) -> Tensor:
-    array = dtypes.as_array(value, None if dtype is None else dtypes.as_dtype(dtype))
+    convert = _number if type(value) is int or (type(value) is float and value) else dtypes.as_array
+    array = convert(value, None if dtype is None else dtypes.as_dtype(dtype))
     return builder().add("Const", (), {"value": array}, name)[0]
+
+
+@lru_cache(1024, typed=True)
+def _number(value: float, dtype: DType | None) -> np.ndarray:
+    """Lowerings use the same few again and again. The two zeros of a float would be one key."""
+    array = dtypes.as_array(value, dtype)
+    array.flags.writeable = False
+    return array
 
 
 def apply(op_name: str, /, *inputs: Any, name: str | None = None, **keywords: Any) -> Any:
     """Adds a node. Returns its output, a tuple if it has several or a list, or else the node."""
     op = OPS[op_name]
-    given = [*inputs, *(keywords.pop(i.name) for i in op.inputs[len(inputs) :] if i.name in keywords)]
-    if len(given) != len(op.inputs):
-        raise ShapeError(f"{op.name} takes the inputs ({', '.join(i.name for i in op.inputs)})")
-    pairs = [(i, item) for i, value in zip(op.inputs, given) for item in (value if i.many else [value])]
-    outputs = builder().add(op.name, _as_tensors(pairs), _attrs(op, keywords), name)
-    return outputs[0] if len(op.outputs) == 1 and not op.outputs[0].startswith("*") else outputs
+    if len(inputs) != len(op.inputs):
+        inputs += tuple(keywords.pop(i.name) for i in op.inputs[len(inputs) :] if i.name in keywords)
+        if len(inputs) != len(op.inputs):
+            raise ShapeError(f"{op.name} takes the inputs ({', '.join(i.name for i in op.inputs)})")
+    ready = not op.lists and all(isinstance(x, Tensor) for x in inputs)
+    outputs = builder().add(op_name, inputs if ready else _as_tensors(op, inputs), _attrs(op, keywords), name)
+    return outputs[0] if op.single else outputs
 
 
-def _as_tensors(pairs: list[tuple[Input, Any]]) -> list[Tensor]:
+def _as_tensors(op: Op, given: Sequence[Any]) -> list[Tensor]:
     """Plain values become constants, of the dtype that their input or its siblings call for."""
+    pairs = [(i, item) for i, value in zip(op.inputs, given) for item in (value if i.many else [value])]
     bound = {i.type_attr: item.dtype for i, item in pairs if isinstance(item, Operators)}
     tensors = []
     for input, item in pairs:

@@ -50,7 +50,8 @@ class Layout(NamedTuple):
         kept = tuple(0 if n == 1 else stride for n, stride in zip(self.shape, self.strides))
         return Layout(tuple(shape), (0,) * (len(shape) - len(kept)) + kept, self.offset)
 
-    def reshape(self, shape: Sequence[int]) -> Layout | None:
+    @functools.lru_cache(4096)  # noqa: B019  (a layout is a small value)
+    def reshape(self, shape: Ints) -> Layout | None:
         """The same elements in the same order, or None if no strides reach them so."""
         if self.contiguous:
             return Layout.dense(shape, self.offset)
@@ -66,7 +67,7 @@ class Layout(NamedTuple):
             left, stride = left // n, stride * n
         return Layout(tuple(shape), tuple(reversed(strides)), self.offset)
 
-    @functools.lru_cache(4096)  # noqa: B019  (a layout is a small value)
+    @functools.lru_cache(4096)  # noqa: B019
     def compose(self, view: Layout) -> Layout | None:
         """Where the elements lie that `view` picks from these, or None if no strides reach them."""
         (merged,) = merge_axes([self])

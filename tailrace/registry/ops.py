@@ -55,6 +55,11 @@ class Op:
         return sum(input.many for input in self.inputs)
 
     @cached_property
+    def single(self) -> bool:
+        """Whether it always has exactly one output."""
+        return len(self.outputs) == 1 and not self.outputs[0].startswith("*")
+
+    @cached_property
     def main_type(self) -> str | None:
         """The type attribute of the data: `T`, or else that of the first input."""
         names = [input.type_attr for input in self.inputs]

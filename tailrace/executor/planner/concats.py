@@ -12,11 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from tailrace.executor.planner.ops import base_of, is_whole, layout_of
-from tailrace.executor.planner.specialize import rewrite
+from tailrace.executor.planned import PlanNode, PlanTensor
+from tailrace.executor.planner.rules import rewrite, shrinks
 from tailrace.graph.apply import apply
 from tailrace.graph.apply import raw_ops as ops
-from tailrace.graph.node import Node, Tensor
 from tailrace.graph.ops.primitives import concat, reshape, transpose, view, window
 from tailrace.registry import Ints
 from tailrace.registry.dtypes import INDICES, PLAIN, float32, float64
@@ -39,21 +38,21 @@ def _walk(shape: Ints, axis: int, layout: Layout) -> tuple[int | None, int] | No
     return moving[0] if moving else None, along.offset
 
 
-def _ends(whole: Tensor) -> list[int]:
+def _ends(whole: PlanTensor) -> list[int]:
     return [0, *accumulate(part.shape[whole.node.attrs["axis"]] for part in whole.node.inputs)]
 
 
-@rewrite("_View")
-def slice_parts(node: Node) -> Tensor | None:
+@rewrite("_View", when=shrinks)
+def slice_parts(node: PlanNode) -> PlanTensor | None:
     """A window on a concatenation is made of windows on its parts, which are often just one."""
     (whole,), layout = node.inputs, node.attrs["layout"]
-    if whole.node.op != "_Concat" or not 0 < layout.size < whole.size or whole.dtype not in PLAIN:
+    if whole.node.op != "_Concat" or whole.dtype not in PLAIN:
         return None
     if (walk := _walk(whole.shape, whole.node.attrs["axis"], layout)) is None:
         return None
     (axis, low), shape = walk, _around(whole.shape, whole.node.attrs["axis"])
     high = low + (1 if axis is None else layout.shape[axis])
-    pieces: list[tuple[Tensor, Any]] = []
+    pieces: list[tuple[PlanTensor, Any]] = []
     for part, (start, end) in zip(whole.node.inputs, pairwise(_ends(whole))):
         if (count := min(end, high) - max(start, low)) > 0:
             cut = layout if axis is None else layout.window(axis, max(start - low, 0), count)
@@ -65,38 +64,34 @@ def slice_parts(node: Node) -> Tensor | None:
 
 
 @rewrite("_Concat")
-def rejoin_parts(node: Node) -> Tensor | None:
+def rejoin_parts(node: PlanNode) -> PlanTensor | None:
     """Parts that lie side by side in one tensor are a view of it."""
     axis = node.attrs["axis"]
     parts = [part for part in node.inputs if part.shape[axis]]
     if len(parts) == 1:
         return parts[0]
-    if (
-        not parts
-        or any(base_of(part) is not base_of(parts[0]) for part in parts)
-        or parts[0].dtype not in PLAIN
-    ):
+    if not parts or any(part.base is not parts[0].base for part in parts) or parts[0].dtype not in PLAIN:
         return None
-    first, second = map(layout_of, parts[:2])
+    first, second = parts[0].layout, parts[1].layout
     strides = list(first.strides)
     strides[axis] = (second.offset - first.offset) // first.shape[axis]
     joined, start = Layout(node.specs[0].dims, tuple(strides), first.offset), 0
     for part in parts:
-        expected, actual = joined.window(axis, start, part.shape[axis]), layout_of(part)
+        expected, actual = joined.window(axis, start, part.shape[axis]), part.layout
         steps = zip(part.shape, expected.strides, actual.strides)
         if expected.offset != actual.offset or any(n > 1 and a != b for n, a, b in steps):
             return None
         start += part.shape[axis]
-    return view(base_of(parts[0]), joined)
+    return view(parts[0].base, joined)
 
 
 @rewrite("_MatMul")
-def multiply_parts(node: Node) -> Tensor | None:
+def multiply_parts(node: PlanNode) -> PlanTensor | None:
     a, b = node.inputs
-    whole = base_of(b)
+    whole = b.base
     if whole.node.op != "_Concat" or len(whole.node.inputs) != 2 or b.size != whole.size:
         return None
-    axis, _ = _walk(whole.shape, whole.node.attrs["axis"], layout_of(b)) or (None, 0)
+    axis, _ = _walk(whole.shape, whole.node.attrs["axis"], b.layout) or (None, 0)
     last = len(b.shape) - 1
     if axis not in (last - 1, last) or a.shape[-2] > FEW_ROWS or a.dtype not in (float32, float64):
         return None
@@ -110,12 +105,12 @@ def multiply_parts(node: Node) -> Tensor | None:
 
 
 @rewrite("GatherV2")
-def gather_before_transposing(node: Node) -> Tensor | None:
+def gather_before_transposing(node: PlanNode) -> PlanTensor | None:
     """Rows are gathered as they lie in memory, and the transposition stays a view."""
     x, indices, axis = node.inputs
-    if base_of(x) is x or not indices.spec.static or axis.value is None or not node.specs[0].size:
+    if x.base is x or not indices.spec.static or axis.value is None or not node.specs[0].size:
         return None
-    axis, layout = axis.value.item() % len(x.shape), layout_of(x)
+    axis, layout = axis.value.item() % len(x.shape), x.layout
     order = layout.order
     lead = [*range(axis + 1)]  # the batch axes, which must lie just ahead of the gathered one
     at = order.index(0)
@@ -142,14 +137,14 @@ def gather_before_transposing(node: Node) -> Tensor | None:
     return transpose(picked, np.argsort(order).tolist())
 
 
-@rewrite("_View")
-def slice_before_gathering(node: Node) -> Tensor | None:
+@rewrite("_View", when=shrinks)
+def slice_before_gathering(node: PlanNode) -> PlanTensor | None:
     """The window can then meet the concatenation."""
     (picked,), layout = node.inputs, node.attrs["layout"]
-    if picked.node.op != "_Gather" or picked.shape[0] != 1 or not 0 < layout.size < picked.size:
+    if picked.node.op != "_Gather" or picked.shape[0] != 1:
         return None
     source, indices = picked.node.inputs
-    if base_of(source).node.op != "_Concat" or not is_whole(source) or source.shape != picked.shape:
+    if source.base.node.op != "_Concat" or not source.whole or source.shape != picked.shape:
         return None
     axis, _ = _walk(picked.shape, 2, layout) or (None, 0)
     if axis is None or layout.shape[axis] != indices.size:

@@ -6,10 +6,10 @@ which is dropped unless some op needs a real list.
 
 from __future__ import annotations
 
-from tailrace.executor.planner.ops import fits_buffer
+from tailrace.executor.planned import PlanTensor
+from tailrace.executor.planner.facts import fits_buffer
 from tailrace.graph.apply import apply
 from tailrace.graph.apply import raw_ops as ops
-from tailrace.graph.node import Tensor
 from tailrace.graph.ops.primitives import zeros
 from tailrace.registry import Spec
 from tailrace.registry.dtypes import int64
@@ -20,7 +20,7 @@ DENSE_BYTES = 1 << 30
 _ELEMENT_SHAPE_INPUT = {"TensorListFromTensor": 1, "TensorListReserve": 0}
 
 
-def declared_shape(items: Tensor) -> Tensor | None:
+def declared_shape(items: PlanTensor) -> PlanTensor | None:
     """The constant `element_shape` of a list that could be one tensor."""
     position = _ELEMENT_SHAPE_INPUT.get(items.node.op)
     shape = None if position is None else items.node.inputs[position]
@@ -35,7 +35,7 @@ def rows_spec(items: Spec) -> Spec | None:
     return rows if fits_buffer(rows) and 0 < rows.nbytes <= DENSE_BYTES else None
 
 
-def rows_of(items: Tensor, wanted: Spec | None) -> Tensor | None:
+def rows_of(items: PlanTensor, wanted: Spec | None) -> PlanTensor | None:
     """The list's rows, if they have that spec. Those of a list that is only reserved are zeros."""
     held = items.spec.contents
     if wanted is None or held is None or declared_shape(items) is None:
@@ -48,5 +48,5 @@ def rows_of(items: Tensor, wanted: Spec | None) -> Tensor | None:
     return zeros(wanted.dtype, wanted.dims)
 
 
-def checked_row(index: Tensor, count: int) -> Tensor:
+def checked_row(index: PlanTensor, count: int) -> PlanTensor:
     return ops.Cast(apply("_InRange", index, 0, count - 1), DstT=int64)

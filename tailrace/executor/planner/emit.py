@@ -11,13 +11,13 @@ from typing import Any
 
 from tailrace.executor.constants import Constant
 from tailrace.executor.host import Bind, Export, Import, Island, needs_python
+from tailrace.executor.planned import PlanNode, PlanTensor
+from tailrace.executor.planner.facts import fits_buffer
 from tailrace.executor.planner.fusion import Group
-from tailrace.executor.planner.ops import base_of, fits_buffer, is_whole, layout_of
-from tailrace.executor.planner.placement import native_kernel, requirement
 from tailrace.executor.planner.schedule import Schedule, Unit
 from tailrace.executor.planner.specialize import Specializer
 from tailrace.executor.planner.step import Recorder, new_buffer
-from tailrace.graph.node import Block, Node, Tensor
+from tailrace.graph.node import Block
 from tailrace.kernels.formula import Fusion
 from tailrace.kernels.native import Branch, Buffer, Loop, Storage
 from tailrace.registry import Ints
@@ -38,11 +38,11 @@ class Scope:
             for position, unit in enumerate(schedule.units)
             for node in unit.nodes
             for base in schedule.reads[node]
-        } | {base_of(x): len(schedule.units) for x in schedule.block.results}
-        self.holders: dict[Storage, Tensor] = {}  # the storage that it may overwrite, and what is in it
-        self.wishes: dict[Tensor, Storage] = {}  # where its results have to end up
+        } | {x.base: len(schedule.units) for x in schedule.block.results}
+        self.holders: dict[Storage, PlanTensor] = {}  # the storage that it may overwrite, and what is in it
+        self.wishes: dict[PlanTensor, Storage] = {}  # where its results have to end up
 
-    def ends_now(self, x: Tensor, storage: Storage) -> bool:
+    def ends_now(self, x: PlanTensor, storage: Storage) -> bool:
         return self.holders.get(storage) is x and self.last_use[x] == self.now
 
 
@@ -51,8 +51,8 @@ class Emitter:
         self.islands = plan.islands
         self.step = Recorder(plan.runtime)
         self.device = plan.runtime.device
-        self.buffers: dict[Tensor, Buffer] = {}
-        self.in_python: set[Tensor] = set(plan.root.params)
+        self.buffers: dict[PlanTensor, Buffer] = {}
+        self.in_python: set[PlanTensor] = set(plan.root.params)
         self.scopes: dict[Block, Scope] = {}
         self.scope: Any = None
         self.units: dict[Any, Unit] = {}  # for each item, the work that it is part of
@@ -60,7 +60,7 @@ class Emitter:
             if fits_buffer(param.spec):
                 self.buffers[param] = new_buffer(param.dtype, param.shape)
                 self.buffers[param].storage.slot = slot
-        self.results: list[Buffer | Tensor] = []
+        self.results: list[Buffer | PlanTensor] = []
         self.items = self._block(plan.root, lambda: self._hand_out(plan.root))
 
     def _block(
@@ -72,13 +72,13 @@ class Emitter:
     ) -> list[Any]:
         """`targets` are where the results should go. If the block `own`s them, its params start there."""
         outer, source = self.scope, self.step.source
-        scope = self.scopes[block] = Scope(Schedule(block, self.islands, self.device.kind))
+        scope = self.scopes[block] = Scope(Schedule(block, self.islands))
         self.scope, self.step.items = scope, scope.items
         for position, (result, target) in enumerate(zip(block.results, targets)):
             if target and own:
                 scope.holders[target.storage] = block.params[position]
-            if target and is_whole(result):
-                scope.wishes.setdefault(base_of(result), target.storage)
+            if target and result.whole:
+                scope.wishes.setdefault(result.base, target.storage)
         for position, unit in enumerate(scope.schedule.units):
             scope.now, start = position, len(scope.items)
             self._unit(unit)
@@ -104,9 +104,9 @@ class Emitter:
         if group:
             self._group(group)
 
-    def buffer(self, x: Tensor) -> Buffer:
-        if (base := base_of(x)) is not x:
-            return self.buffer(base).at(layout_of(x))
+    def buffer(self, x: PlanTensor) -> Buffer:
+        if (base := x.base) is not x:
+            return self.buffer(base).at(x.layout)
         if isinstance(x.node, Constant):
             return self.step.buffer_of(x.node)
         if x not in self.buffers:
@@ -117,7 +117,7 @@ class Emitter:
             scope.holders[self.buffers[x].storage] = x
         return self.buffers[x]
 
-    def _to_python(self, tensors: Iterable[Tensor]) -> None:
+    def _to_python(self, tensors: Iterable[PlanTensor]) -> None:
         wanted = [x for x in dict.fromkeys(tensors) if x not in self.in_python and x.node.op != "Const"]
         imports = []
         for x in wanted:
@@ -128,14 +128,14 @@ class Emitter:
         self.step.items = self.scope.items
         self.in_python.update(wanted)
 
-    def _island(self, nodes: Sequence[Node]) -> None:
+    def _island(self, nodes: Sequence[PlanNode]) -> None:
         members, readers = set(nodes), self.scope.schedule.readers
         self.in_python.update(outputs := [x for node in nodes for x in node.outputs])
         self._to_python(x for node in nodes for x in node.inputs)
         kept = [x for x in outputs if any(reader not in members for reader in readers.get(x, ()))]
         self.scope.items.append(Island(nodes, kept, [self.islands[node] for node in nodes]))
 
-    def _place(self, x: Tensor, spare: Collection[Storage] = ()) -> Buffer:
+    def _place(self, x: PlanTensor, spare: Collection[Storage] = ()) -> Buffer:
         """Storage for a new tensor. What is `spare` may be written by the very unit that reads it."""
         scope = self.scope
         storage = scope.wishes.get(x)
@@ -144,23 +144,23 @@ class Emitter:
             storage = None
         return self._settle(x, storage or Storage(x.spec.nbytes))
 
-    def _settle(self, x: Tensor, storage: Storage) -> Buffer:
+    def _settle(self, x: PlanTensor, storage: Storage) -> Buffer:
         self.scope.holders[storage] = x
         self.scope.last_use.setdefault(x, self.scope.now)  # an output that nothing reads is still written
         self.buffers[x] = Buffer(storage, x.dtype, Layout.dense(x.shape))
         return self.buffers[x]
 
-    def _starting_as(self, x: Tensor, first: Tensor, node: Node) -> Buffer:
+    def _starting_as(self, x: PlanTensor, first: PlanTensor, node: PlanNode) -> Buffer:
         """Storage for x that holds `first`: its own, if the node is the last to need it."""
-        base, source = base_of(first), self.buffer(first)
+        base, source = first.base, self.buffer(first)
         alone = self.scope.schedule.reads[node].count(base) == 1
-        if alone and is_whole(first) and self.scope.ends_now(base, source.storage):
+        if alone and first.whole and self.scope.ends_now(base, source.storage):
             return self._settle(x, source.storage)
         self.step.copy(source, self._place(x))
         return self.buffers[x]
 
-    def _native(self, node: Node, epilogue: Group | None) -> bool:
-        kernel: Any = native_kernel(node.op, node.inputs, self.device.kind)
+    def _native(self, node: PlanNode, epilogue: Group | None) -> bool:
+        kernel = node.facts.kernel
         step, consts = self.step, kernel.const_positions(len(node.inputs))
         arguments: list[Any] = []
         for position, x in enumerate(node.inputs):
@@ -180,7 +180,7 @@ class Emitter:
         if kernel.function(step, *kernel.op.group(arguments), **options) is not NotImplemented:
             return True
         if kernel.in_place:  # its input may have lost its storage, but not its value
-            self.scope.holders[step.outputs[0].storage] = base_of(node.inputs[0])
+            self.scope.holders[step.outputs[0].storage] = node.inputs[0].base
         for x in epilogue.outputs if epilogue else node.outputs:
             del self.buffers[x]
         return False
@@ -205,15 +205,15 @@ class Emitter:
         self.device.fuse(self.step, self._fusion(group, outputs, shape))
 
     def _fusion(
-        self, group: Group, outputs: list[Buffer], shape: Ints, result: Tensor | None = None
+        self, group: Group, outputs: list[Buffer], shape: Ints, result: PlanTensor | None = None
     ) -> Fusion:
         formula, accesses, terms = group.formula(result)
         inputs = [self.buffer(base).at(layout.reshape(shape)) for base, layout in accesses]  # type: ignore[arg-type]
-        messages = {node: requirement(node) for node in terms if node.op != "_Reduce"}
-        faults = {terms[node]: self.step.fault(text, node.origin) for node, text in messages.items() if text}
+        failing = [node for node in terms if node.facts.requirement]
+        faults = {terms[node]: self.step.fault(node.facts.requirement, node.origin) for node in failing}
         return Fusion(formula, tuple(inputs), tuple(outputs), faults)
 
-    def _loop(self, node: Node) -> None:
+    def _loop(self, node: PlanNode) -> None:
         condition, body = node.blocks
         names = list(zip(node.outputs, condition.params, body.params))
         self._to_python(first for first, out in zip(node.inputs, node.outputs) if not fits_buffer(out.spec))
@@ -228,7 +228,7 @@ class Emitter:
         turn = self._block(body, lambda: self._deliver(body.results, targets, names), targets, own=True)
         self.scope.items.append(Loop(test, flags[0], turn, node.name))
 
-    def _branch(self, node: Node) -> None:
+    def _branch(self, node: PlanNode) -> None:
         index = self.buffer(node.inputs[0])
         targets = [self._place(x) if fits_buffer(x.spec) else None for x in node.outputs]
         names = [(x,) for x in node.outputs]
@@ -238,7 +238,9 @@ class Emitter:
         ]
         self.scope.items.append(Branch(index, arms, node.name))
 
-    def _bind(self, values: Sequence[Tensor], targets: Sequence[Buffer | None], names: Sequence[Any]) -> None:
+    def _bind(
+        self, values: Sequence[PlanTensor], targets: Sequence[Buffer | None], names: Sequence[Any]
+    ) -> None:
         pairs = [
             (name, x) for x, target, aliases in zip(values, targets, names) if not target for name in aliases
         ]
@@ -248,7 +250,7 @@ class Emitter:
             self.scope.items.append(Bind(pairs))
 
     def _deliver(
-        self, results: Sequence[Tensor], targets: Sequence[Buffer | None], names: Sequence[Any]
+        self, results: Sequence[PlanTensor], targets: Sequence[Buffer | None], names: Sequence[Any]
     ) -> None:
         """Moves a block's results to their targets, as if all at once."""
         moves = [(self.buffer(x), target) for x, target in zip(results, targets) if target]
@@ -270,7 +272,7 @@ class Emitter:
                 self.results.append(x)
                 continue
             out = source = self.buffer(x)
-            if not (is_whole(x) and source.storage in self.scope.holders and source.storage.slot is None):
+            if not (x.whole and source.storage in self.scope.holders and source.storage.slot is None):
                 self.step.copy(source, out := new_buffer(x.dtype, x.shape))
             out.storage.slot, slot = slot, slot + 1
             self.results.append(out)

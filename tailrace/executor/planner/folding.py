@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tailrace.executor.constants import Constant
-from tailrace.executor.planner.ops import base_of, fits_buffer
-from tailrace.graph.node import Node, Tensor
+from tailrace.executor.planned import PlanNode, PlanTensor
 from tailrace.graph.ops.primitives import broadcast
 from tailrace.registry.dtypes import HANDLES, PLAIN
 from tailrace.registry.folding import SMALL, evaluate, host_kernel
@@ -21,7 +20,7 @@ if TYPE_CHECKING:
 FOLDED_BYTES = 256 << 10
 
 
-def stored(plan: Specializer, value: np.ndarray) -> Tensor:
+def stored(plan: Specializer, value: np.ndarray) -> PlanTensor:
     """A constant of the graph. One that repeats a single element stays that small."""
     if value.size > SMALL and not any(value.strides) and value.dtype in PLAIN:
         return broadcast(plan.constant(np.array(value.flat[0])), value.shape)
@@ -30,19 +29,14 @@ def stored(plan: Specializer, value: np.ndarray) -> Tensor:
     return tensor
 
 
-def fold(plan: Specializer, node: Node, key: Any) -> tuple[Tensor, ...] | None:
-    if (
-        node.specs
-        and node.specs[0].size == 0
-        and all(fits_buffer(out) and not out.size for out in node.specs)
-    ):
-        return tuple([plan.constant(np.empty(out.dims, out.dtype)) for out in node.specs])
+def fold(plan: Specializer, node: PlanNode, key: Any) -> tuple[PlanTensor, ...] | None:
+    """`key` stands for the op and its attributes."""
     for x in node.inputs:
-        if base_of(x).node.op != "Const":
+        if x.base.node.op != "Const":
             return None
     if any(out.dtype in HANDLES for out in node.specs):
         return None
-    bases = [base_of(x) for x in node.inputs]
+    bases = [x.base for x in node.inputs]
     given, made = sum(base.spec.nbytes for base in bases), sum(out.nbytes for out in node.specs)
     if node.op == "_View" and node.inputs[0].dtype in PLAIN:
         if given > FOLDED_BYTES or made > given:
@@ -56,18 +50,18 @@ def fold(plan: Specializer, node: Node, key: Any) -> tuple[Tensor, ...] | None:
     def compute() -> list[Any]:
         return evaluate(kernel, [_value(x) for x in node.inputs], node.attrs, node.specs)
 
-    return tuple(plan.runtime.constants.derived(key, compute, len(node.specs)))
+    return tuple(plan.runtime.constants.derived((key, *node.inputs), compute, len(node.specs)))
 
 
-def as_constant(plan: Specializer, x: Tensor) -> Tensor:
+def as_constant(plan: Specializer, x: PlanTensor) -> PlanTensor:
     """A view of a constant as a constant of its own, for an array kernel, unless that would be large."""
-    base = base_of(x)
+    base = x.base
     if base is x or base.node.op != "Const" or x.spec.nbytes > max(base.spec.nbytes, FOLDED_BYTES):
         return x
     return plan.runtime.constants.derived((base, x.node.attrs["layout"]), lambda: [_value(x)], 1)[0]
 
 
-def _value(x: Tensor) -> Any:
-    constant = base_of(x).node
+def _value(x: PlanTensor) -> Any:
+    constant = x.base.node
     assert isinstance(constant, Constant)
     return x.value if constant is x.node else constant.view(x.node.attrs["layout"])

@@ -7,13 +7,12 @@ index into axes, wherever its strides jump. A node can join if every cut still d
 from __future__ import annotations
 
 import functools
-import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
-from tailrace.graph.node import Node, Tensor
+from tailrace.executor.planned import PlanNode, PlanTensor
 from tailrace.kernels.formula import Formula, Term
 from tailrace.registry import Ints
 from tailrace.registry.layout import Layout, merge_axes
@@ -23,144 +22,132 @@ MOST_NODES = 400
 MOST_LOADS = 24
 
 
-class Access(NamedTuple):
-    base: Tensor
-    layout: Layout  # over the group's index, with its axes merged
+Access = tuple[PlanTensor, Any]  # a base, and its layout over the group's index, with the axes merged
 
 
 @functools.lru_cache(4096)
-def _flat(layout: Layout, shape: Ints, repeats: int = 1) -> Layout:
-    """An operand over the index of a node of this shape, each element of which stands for `repeats`."""
-    spread = layout.broadcast(shape)
-    return merge_axes([Layout((*shape, repeats), (*spread.strides, 0), layout.offset)])[0]
+def _flat(operand: Layout | Ints, shape: Ints, repeats: int) -> tuple[Layout, frozenset[int]]:
+    """An operand over the index of a node of this shape, each element of which stands for `repeats`.
+
+    The operand is a layout, or the shape of a dense tensor. Its cuts come with it.
+    """
+    spread = (operand if isinstance(operand, Layout) else Layout.dense(operand)).broadcast(shape)
+    (flat,) = merge_axes([Layout((*shape, repeats), (*spread.strides, 0), spread.offset)])
+    return flat, frozenset(accumulate(reversed(flat.shape), operator.mul))
 
 
 @functools.lru_cache(4096)
-def _flat_whole(own: Ints, shape: Ints, repeats: int) -> Layout:
-    return _flat(Layout.dense(own), shape, repeats)
-
-
 def _in_order(count: int, repeats: int = 1) -> Layout:
-    return _flat_whole((count,), (count,), repeats)
+    return _flat((count,), (count,), repeats)[0]
 
 
-def _is_literal(x: Tensor) -> bool:
-    return getattr(x.node, "literal", False)
-
-
-def _domain(node: Node) -> Ints:
-    return (node.inputs[0] if node.op == "_Reduce" else node.output()).shape
-
-
-def _accesses(node: Node, repeats: int) -> list[Access]:
-    shape, accesses = _domain(node), []
-    for x in node.inputs:
-        if x.node.op == "_View":
-            accesses.append(Access(x.node.inputs[0], _flat(x.node.attrs["layout"], shape, repeats)))
-        else:
-            accesses.append(Access(x, _flat_whole(x.shape, shape, repeats)))
-    return accesses
+def _domain(node: PlanNode) -> PlanTensor:
+    """The tensor for each element of which the node does some work."""
+    return node.inputs[0] if node.op == "_ReduceRows" else node.outputs[0]
 
 
 class Group:
     def __init__(self, size: int) -> None:
         self.size = size
         self.width = 0  # of the rows, if there are reductions
-        self.members: dict[Node, list[Access]] = {}  # in an order in which they can run
+        # In an order in which they can run. An operand that is a member or a literal has no layout.
+        self.members: dict[PlanNode, list[Access]] = {}
         self.loads: dict[Access, None] = {}
         self.cuts = {1, size}
-        self.outputs: list[Tensor] = []  # known once it is closed
+        self.outputs: list[PlanTensor] = []  # known once it is closed
 
     @classmethod
-    def alone(cls, node: Node) -> Group:
-        group = cls(math.prod(_domain(node)))
-        group.absorb(node, [])  # one node breaks no rule
+    def alone(cls, node: PlanNode) -> Group:
+        group = cls(_domain(node).size)
+        group.absorb(node, ())  # one node breaks no rule
         return group
 
-    def can_feed(self, node: Node) -> bool:
+    def can_feed(self, node: PlanNode) -> bool:
         """Whether the node wants each of this group's values just where the loop has them."""
-        size = math.prod(_domain(node))
-        per_row = size * self.width == self.size and node.op != "_Reduce"
-        if size != self.size and not per_row:
+        domain = _domain(node)
+        if domain.size != self.size and (domain.size * self.width != self.size or node.op == "_ReduceRows"):
             return False
-        return all(
-            layout == _in_order(base.size, self.size // base.size)
-            for base, layout in _accesses(node, self.size // size)
-            if base.node in self.members
-        )
+        for x in node.inputs:
+            if (x.base is not x or x.size != domain.size) and x.base.node in self.members:
+                layout, _ = _flat(
+                    x.shape if x.base is x else x.layout, domain.shape, self.size // domain.size
+                )
+                if layout != _in_order(x.base.size, self.size // x.base.size):
+                    return False
+        return True
 
-    def absorb(self, node: Node, others: Sequence[Group]) -> bool:
+    def absorb(self, node: PlanNode, others: Sequence[Group]) -> bool:
         """Takes in other groups and the node that they all feed, unless that breaks a rule."""
-        groups, reduces = [self, *others], node.op == "_Reduce"
-        accesses = _accesses(node, 1 if reduces else self.size // node.output().size)
-        loads = [access for access in accesses if not _is_literal(access.base)]
-        widths, cuts, nodes, loaded = {node.inputs[0].shape[1] if reduces else 0}, set(), 1, 0
-        for group in groups:
-            loads = [access for access in loads if access.base.node not in group.members]
-            widths.add(group.width)
-            cuts |= group.cuts
-            nodes, loaded = nodes + len(group.members), loaded + len(group.loads)
-        widths.discard(0)
-        cuts.update(widths, *[_cuts(access.layout) for access in loads])
-        if len(widths) > 1 or nodes > MOST_NODES or loaded + len(loads) > MOST_LOADS:
-            return False
-        if cuts != self.cuts or widths != {self.width}:
-            order = sorted(cuts)
-            if any(b % a for a, b in pairwise(order)) or (widths and order[1] not in widths):
-                return False
+        members, loads, cuts, widths = self.members, self.loads, self.cuts, {self.width}
         for other in others:
-            self.members |= other.members
-            self.loads |= other.loads
-        self.members[node], self.cuts, self.width = accesses, cuts, max(widths, default=0)
-        self.loads |= dict.fromkeys(loads)
+            members, loads, cuts = members | other.members, loads | other.loads, cuts | other.cuts
+            widths.add(other.width)
+        if node.op == "_ReduceRows":
+            widths.add(node.inputs[0].shape[-1])
+        domain, accesses, loaded = _domain(node), [], []
+        for x in node.inputs:
+            if x.base.node in members or x.base.node.literal:
+                accesses.append((x.base, None))
+            else:
+                layout, own = _flat(
+                    x.shape if x.base is x else x.layout, domain.shape, self.size // domain.size
+                )
+                accesses.append(access := (x.base, layout))
+                loaded.append(access)
+                cuts = cuts if own <= cuts else cuts | own
+        width = max(widths)
+        if len(members) >= MOST_NODES or len(loads) + len(loaded) > MOST_LOADS:
+            return False
+        if cuts is not self.cuts or len(widths) > 1:
+            order = sorted(cuts := cuts | {width or 1})
+            if widths - {0, width} or any(b % a for a, b in pairwise(order)) or (width and order[1] != width):
+                return False
+        members[node] = accesses
+        loads.update(dict.fromkeys(loaded))
+        self.members, self.loads, self.cuts, self.width = members, loads, cuts, width
         return True
 
     @property
     def shape(self) -> Ints:
         return tuple([b // a for a, b in pairwise(sorted(self.cuts))])[::-1] or (1,)
 
-    def reads_in_order(self, x: Tensor) -> bool:
+    def reads_in_order(self, x: PlanTensor) -> bool:
         """Whether each element of x is read by the turn of the loop with its own index, and no other."""
         return x.size == self.size and all(at == _in_order(x.size) for base, at in self.loads if base is x)
 
-    def output_layout(self, x: Tensor, shape: Ints) -> Layout:
+    def output_layout(self, x: PlanTensor, shape: Ints) -> Layout:
         return _in_order(x.size, self.size // x.size).reshape(shape)  # type: ignore[return-value]
 
-    def formula(self, result: Tensor | None = None) -> tuple[Formula, list[Access], dict[Node, int]]:
+    def formula(self, result: PlanTensor | None = None) -> tuple[Formula, list[Access], dict[PlanNode, int]]:
         """With the accesses that are its inputs, and each node's term. `result` makes it an epilogue."""
         terms: list[Term] = []
         inputs: list[Access] = []
         leaves: dict[Any, int] = {}
-        made: dict[Node, int] = {}
+        made: dict[PlanNode, int] = {}
 
         def operand(access: Access) -> int:
-            base = access.base
+            base, layout = access
             if base.node in made:
                 return made[base.node]
-            key = base if _is_literal(base) else access
-            if key not in leaves:
-                leaves[key] = len(terms)
+            if access not in leaves:
+                leaves[access] = len(terms)
                 if base is result:
                     terms.append(Term("result", base.dtype))
-                elif key is base:
+                elif layout is None:
                     terms.append(Term("literal", base.dtype, value=base.value.item()))
                 else:
                     terms.append(Term("load", base.dtype, value=len(inputs)))
                     inputs.append(access)
-            return leaves[key]
+            return leaves[access]
 
         for node, accesses in self.members.items():
-            operands, dtype = tuple(map(operand, accesses)), node.output().dtype
+            operands, dtype = tuple(map(operand, accesses)), node.outputs[0].dtype
             made[node] = len(terms)
-            if node.op == "_Reduce":
+            if node.op == "_ReduceRows":
                 terms.append(Term(node.attrs["kind"], dtype, operands))
             else:
                 terms.append(Term(node.op, dtype, operands, _without_text(node.attrs) if node.attrs else ()))
         return Formula(tuple(terms), tuple([made[x.node] for x in self.outputs])), inputs, made
-
-
-def _cuts(layout: Layout) -> Iterable[int]:
-    return accumulate(reversed(layout.shape), operator.mul)
 
 
 def _without_text(attrs: dict[str, Any]) -> tuple[tuple[str, Any], ...]:

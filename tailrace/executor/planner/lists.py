@@ -4,30 +4,30 @@ from __future__ import annotations
 
 import math
 
+from tailrace.executor.planned import PlanNode, PlanTensor
 from tailrace.executor.planner.dense import checked_row, declared_shape, rows_of, rows_spec
-from tailrace.executor.planner.ops import fits_buffer
-from tailrace.executor.planner.specialize import rewrite
+from tailrace.executor.planner.facts import fits_buffer
+from tailrace.executor.planner.rules import rewrite
 from tailrace.graph.apply import apply
 from tailrace.graph.apply import raw_ops as ops
-from tailrace.graph.node import Node, Tensor
 from tailrace.graph.ops.primitives import reshape
 from tailrace.registry.layout import Layout
 
 
-def _rows(node: Node) -> Tensor | None:
+def _rows(node: PlanNode) -> PlanTensor | None:
     items = node.inputs[0]
     return (
         rows_of(items, rows_spec(items.spec)) if all(fits_buffer(x.spec) for x in node.inputs[1:]) else None
     )
 
 
-def _row(rows: Tensor, index: Tensor) -> tuple[Tensor, Layout]:
+def _row(rows: PlanTensor, index: PlanTensor) -> tuple[PlanTensor, Layout]:
     count, *shape = rows.shape
     return checked_row(index, count) * math.prod(shape), Layout.dense(shape)
 
 
 @rewrite("TensorListGetItem")
-def get_row(node: Node) -> Tensor | None:
+def get_row(node: PlanNode) -> PlanTensor | None:
     if (rows := _rows(node)) is None:
         return None
     shift, layout = _row(rows, node.inputs[1])
@@ -35,7 +35,7 @@ def get_row(node: Node) -> Tensor | None:
 
 
 @rewrite("TensorListSetItem")
-def set_row(node: Node) -> Tensor | None:
+def set_row(node: PlanNode) -> PlanTensor | None:
     items, index, item = node.inputs
     rows = rows_of(items, rows_spec(node.specs[0]))
     if rows is None or item.shape != rows.shape[1:] or index.shape != ():
@@ -45,13 +45,13 @@ def set_row(node: Node) -> Tensor | None:
 
 
 @rewrite("TensorListStack")
-def all_rows(node: Node) -> Tensor | None:
+def all_rows(node: PlanNode) -> PlanTensor | None:
     rows = _rows(node)
     return rows if rows is not None and rows.shape == node.specs[0].shape else None
 
 
 @rewrite("TensorListGather")
-def gather_rows(node: Node) -> Tensor | None:
+def gather_rows(node: PlanNode) -> PlanTensor | None:
     if (rows := _rows(node)) is None:
         return None
     count, indices = rows.shape[0], node.inputs[1]

@@ -1,4 +1,4 @@
-"""The ops that only the planner makes, and how it sees a view."""
+"""The ops that only the planner makes."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import numpy as np
 from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.kernels.arrays.control import truth
-from tailrace.kernels.arrays.primitives import view
 from tailrace.registry import Array, Spec, kernel, lowering, op
 from tailrace.registry.dtypes import PLAIN, bool_
 from tailrace.registry.layout import Layout
@@ -22,15 +21,6 @@ def _copy(x: Spec) -> Spec:
 @kernel("_Copy")
 def _copy_array(x: Array) -> Array:
     return x
-
-
-@op("_HostView", types="T")
-def _host_view(x: Spec, *, layout: Layout) -> Spec:
-    """A _View inside an island, where it is an array like any other."""
-    return Spec(x.dtype, layout.shape)
-
-
-kernel("_HostView")(view)
 
 
 @op("_Truth", types="T")
@@ -64,23 +54,3 @@ def _load(cell: Spec, shift: Spec, *, layout: Layout) -> Spec:
 @op("_Store", types="T T int64", outputs=(), stateful=True)
 def _store(cell: Spec, update: Spec, shift: Spec, *, layout: Layout) -> None:
     """_Put, into a cell."""
-
-
-def fits_buffer(spec: Spec) -> bool:
-    """Whether a value can live in a plan's memory. Any other is a Python object."""
-    return spec.static and spec.dtype in PLAIN and spec.contents is None
-
-
-def base_of(x: Tensor) -> Tensor:
-    """The tensor in whose storage x lies. In a plan, no view is of another view."""
-    return x.node.inputs[0] if x.node.op == "_View" and x.dtype in PLAIN else x
-
-
-def layout_of(x: Tensor) -> Layout:
-    return x.node.attrs["layout"] if x.node.op == "_View" else Layout.dense(x.shape)
-
-
-def is_whole(x: Tensor) -> bool:
-    """Whether x is all of its base, in order."""
-    base = base_of(x)
-    return base is x or (x.size == base.size and layout_of(x).contiguous)

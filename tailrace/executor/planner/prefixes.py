@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from tailrace.executor.planner.ops import base_of
-from tailrace.executor.planner.placement import deciding_feeds, requirement
-from tailrace.executor.planner.specialize import rewrite, specializer
+from tailrace.executor.planned import PlanNode, PlanTensor
+from tailrace.executor.planner.facts import requirement
+from tailrace.executor.planner.keys import deciding_feeds
+from tailrace.executor.planner.rules import has_open_shape, rewrite, specializer
 from tailrace.graph.apply import apply, constant
 from tailrace.graph.apply import raw_ops as ops
-from tailrace.graph.node import Node, Tensor
 from tailrace.graph.ops.arithmetic import cast
 from tailrace.graph.ops.primitives import broadcast, concat, positions, prefix, reshape, window, zeros
 from tailrace.graph.ops.slices import Region
@@ -39,49 +39,49 @@ def _fits(shape: Any, dtype: Any, most: int = MOST_ELEMENTS) -> bool:
     return bool(known) and 0 < math.prod(shape) <= most and (dtype in REALS or dtype == bool_)
 
 
-def _is_prefix(x: Tensor) -> bool:
+def _is_prefix(x: PlanTensor) -> bool:
     return x.node.op == "_Prefix" and _fits(x.node.inputs[0].shape, x.dtype)
 
 
-def _opened(x: Tensor) -> Any:
+def _opened(x: PlanTensor) -> Any:
     """All the rows, and the count of the real ones. Both are None if there is no bound."""
     if _is_prefix(x):
         return x.node.inputs
     return (x, constant(x.shape[0], int32)) if _fits(x.shape, x.dtype) else (None, None)
 
 
-def _aligned(lists: list[Tensor]) -> dict[Tensor, Tensor]:
+def _aligned(lists: list[PlanTensor]) -> dict[PlanTensor, PlanTensor]:
     """Equally many rows for each, or nothing unless they are sure to have the same count."""
     wholes, counts = zip(*(x.node.inputs for x in lists))
     length = min(rows.shape[0] for rows in wholes)
     return {x: window(rows, 0, 0, length) for x, rows in zip(lists, wholes)} if len(set(counts)) == 1 else {}
 
 
-def _live(rows: Tensor, count: Tensor) -> Tensor:
+def _live(rows: PlanTensor, count: PlanTensor) -> PlanTensor:
     return positions(rows.shape[0], len(rows.shape) - 1) < count
 
 
-def _masked(x: Tensor, filler: Any) -> Tensor:
+def _masked(x: PlanTensor, filler: Any) -> PlanTensor:
     rows, count = x.node.inputs
     return ops.SelectV2(_live(rows, count), rows, np.array(filler, x.dtype))
 
 
-def _is_fed(size: Tensor) -> bool:
+def _is_fed(size: PlanTensor) -> bool:
     """Whether it comes from Python, or from feeds by whose values the plan can be keyed."""
-    return base_of(size).node in specializer().islands or bool(deciding_feeds(size, specializer().root))
+    return size.base.node in specializer().islands or bool(deciding_feeds(size, specializer().root))
 
 
-def _entry(x: Tensor, position: int) -> Tensor:
+def _entry(x: PlanTensor, position: int) -> PlanTensor:
     return reshape(window(reshape(x, (x.size,)), 0, position, 1), ())
 
 
-def _operands(n: Tensor, op: str) -> list[Tensor]:
+def _operands(n: PlanTensor, op: str) -> list[PlanTensor]:
     """Those of the scalar, as scalars, if that op gives it."""
-    made = (base := base_of(n)).node.op == op and base.size == 1
+    made = (base := n.base).node.op == op and base.size == 1
     return [reshape(x, ()) for x in base.node.inputs] if made else []
 
 
-def _bound(n: Tensor) -> int | None:
+def _bound(n: PlanTensor) -> int | None:
     """A number that the scalar is sure not to pass, if it is also sure not to be negative."""
     if n.dtype != int32 or n.shape != ():
         return None
@@ -89,7 +89,7 @@ def _bound(n: Tensor) -> int | None:
         return n.value.item() if n.value >= 0 else None
     if n in (bounds := specializer().bounds):
         return bounds[n]
-    if (op := base_of(n).node.op) not in ("Minimum", "Sub") or base_of(n).size != 1:
+    if (op := n.base.node.op) not in ("Minimum", "Sub") or n.base.size != 1:
         return None
     x, y = _operands(n, op)
     if (a := _bound(x)) is None or (b := _bound(y)) is None:
@@ -100,7 +100,7 @@ def _bound(n: Tensor) -> int | None:
 
 
 @rewrite("_Prefix")
-def note_bound(node: Node) -> Tensor | None:
+def note_bound(node: PlanNode) -> PlanTensor | None:
     rows, count = node.inputs
     if count.value is not None:
         return window(rows, 0, 0, count.value.item())
@@ -110,8 +110,8 @@ def note_bound(node: Node) -> Tensor | None:
     return None
 
 
-@rewrite("Shape", "Size")
-def measure(node: Node) -> Tensor | None:
+@rewrite("Shape", "Size", when=has_open_shape)
+def measure(node: PlanNode) -> PlanTensor | None:
     if (x := node.inputs[0]).node.op != "_Prefix":
         return None
     count, rest = cast(x.node.inputs[1], node.specs[0].dtype), x.shape[1:]
@@ -121,14 +121,14 @@ def measure(node: Node) -> Tensor | None:
 
 
 @rewrite("Where")
-def compact(node: Node) -> Tensor | None:
+def compact(node: PlanNode) -> PlanTensor | None:
     """Each true entry's position goes to its rank among them, and the others' to a row beyond the end."""
     (x,), islands = node.inputs, specializer().islands
     if x.dtype != bool_ or x.spec.rank != 1 or _opened(x)[0] is None:
         return None
     if _is_prefix(x):
         x = _masked(x, False)
-    if base_of(x).value is not None or base_of(x).node in islands:
+    if x.base.value is not None or x.base.node in islands:
         return None
     ranks, n = ops.Cumsum(cast(x, int32), 0), x.size
     places, own = ops.SelectV2(x, ranks - 1, n), cast(positions(n, 1), int64)
@@ -137,7 +137,7 @@ def compact(node: Node) -> Tensor | None:
 
 
 @rewrite("Range")
-def count_up(node: Node) -> Tensor | None:
+def count_up(node: PlanNode) -> PlanTensor | None:
     start, limit, step = node.inputs
     if (start.value, step.value) != (0, 1) or limit.value is not None:
         return None
@@ -148,14 +148,14 @@ def count_up(node: Node) -> Tensor | None:
 
 
 @rewrite("Select", "SelectV2")
-def spell_minimum(node: Node) -> Tensor | None:
+def spell_minimum(node: PlanNode) -> PlanTensor | None:
     condition, t, e = node.inputs
     lesser = node.specs[0].shape == () and t.dtype == int32 and _operands(condition, "Greater") == [e, t]
     return ops.Minimum(t, e) if lesser else None
 
 
-@rewrite("Fill")
-def fill_rows(node: Node) -> Tensor | None:
+@rewrite("Fill", when=has_open_shape)
+def fill_rows(node: PlanNode) -> PlanTensor | None:
     (dims, value), shape = node.inputs, node.specs[0].shape
     if not shape or shape[0] is not None or not (dims.spec.static and value.shape == ()):
         return None
@@ -163,8 +163,8 @@ def fill_rows(node: Node) -> Tensor | None:
     return prefix(broadcast(value, most), count) if _fits(most, value.dtype) else None
 
 
-@rewrite(*FORMULAS, *MOVES, *REDUCTIONS, "Select", "ZerosLike", "OnesLike")
-def row_by_row(node: Node) -> list[Tensor] | None:
+@rewrite(*FORMULAS, *MOVES, *REDUCTIONS, "Select", "ZerosLike", "OnesLike", when=has_open_shape)
+def row_by_row(node: PlanNode) -> list[PlanTensor] | None:
     """An op that keeps each row to itself, and cannot fail, may as well take the spare ones too."""
     if node.specs[0].static or not (lists := [x for x in node.inputs if _is_prefix(x)]):
         return None
@@ -175,7 +175,8 @@ def row_by_row(node: Node) -> list[Tensor] | None:
     if op.formula:
         rank = node.specs[0].rank
         alike = all(x.spec.static and (len(x.shape) < (rank or 0) or x.shape[0] == 1) for _, x in others)
-        alike = alike and all(len(x.shape) == rank for x in lists) and not requirement(node)
+        alike = alike and all(len(x.shape) == rank for x in lists)
+        alike = alike and not requirement(node.op, tuple(node.attrs.items()), *[x.dtype for x in node.inputs])
     else:
         alike = all(x.value is not None and input.type_attr != op.main_type for input, x in others)
         alike &= node.op != "Select" or not others
@@ -194,16 +195,16 @@ def row_by_row(node: Node) -> list[Tensor] | None:
     return [prefix(rows, count) for rows in specializer().add(node.op, inputs, node.attrs)]
 
 
-@rewrite(*REDUCTIONS)
-def reduce_rows(node: Node) -> Tensor | None:
+@rewrite(*REDUCTIONS, when=has_open_shape)
+def reduce_rows(node: PlanNode) -> PlanTensor | None:
     x, axes = node.inputs
     if not _is_prefix(x) or axes.value is None or (axes.value % len(x.shape)).all():
         return None
     return apply(node.op, _masked(x, neutral(node.op, x.dtype)), axes, **node.attrs)
 
 
-@rewrite("Slice")
-def shorten(node: Node) -> Tensor | None:
+@rewrite("Slice", when=has_open_shape)
+def shorten(node: PlanNode) -> PlanTensor | None:
     (x, begin, size), shape = node.inputs, node.specs[0].shape
     if not shape or shape[0] is not None or None in shape[1:] or begin.value is None or begin.value[0]:
         return None
@@ -218,8 +219,8 @@ def shorten(node: Node) -> Tensor | None:
     return prefix(ops.Slice(rows, begin, np.array([-1, *shape[1:]], int32)), count)
 
 
-@rewrite("Gather", "GatherV2")
-def gather_rows(node: Node) -> Tensor | None:
+@rewrite("Gather", "GatherV2", when=has_open_shape)
+def gather_rows(node: PlanNode) -> PlanTensor | None:
     params, indices, *axis = node.inputs
     if not (_is_prefix(params) or _is_prefix(indices)) or node.attrs.get("batch_dims"):
         return None
@@ -240,8 +241,8 @@ def gather_rows(node: Node) -> Tensor | None:
     return rows if indices.spec.static else prefix(rows, indices.node.inputs[1])
 
 
-@rewrite("ConcatV2")
-def join_rows(node: Node) -> Tensor | None:
+@rewrite("ConcatV2", when=has_open_shape)
+def join_rows(node: PlanNode) -> PlanTensor | None:
     """Each part is written whole, over the spare rows of the one before."""
     *parts, axis = node.inputs
     if not any(map(_is_prefix, parts)) or axis.value is None or axis.value % len(node.specs[0].dims):
@@ -261,7 +262,7 @@ def join_rows(node: Node) -> Tensor | None:
 
 
 @rewrite("Pad")
-def pad_rows(node: Node) -> Tensor | None:
+def pad_rows(node: PlanNode) -> PlanTensor | None:
     x, paddings = node.inputs
     if not _is_prefix(x) or paddings.spec.entries() != [0, None] + [0, 0] * (len(x.shape) - 1):
         return None
@@ -271,7 +272,7 @@ def pad_rows(node: Node) -> Tensor | None:
 
 
 @rewrite("TopKV2")
-def rank_rows(node: Node) -> list[Tensor] | None:
+def rank_rows(node: PlanNode) -> list[PlanTensor] | None:
     """The spare entries come last: they are the least possible, and ties go to the lower index."""
     x, k = node.inputs
     if not _is_prefix(x) or len(x.shape) != 1 or not (most := _bound(k)) or most > x.node.inputs[0].size:
@@ -283,7 +284,7 @@ def rank_rows(node: Node) -> list[Tensor] | None:
 
 
 @rewrite("NonMaxSuppression", "NonMaxSuppressionV2", "NonMaxSuppressionV3", "NonMaxSuppressionV5")
-def suppress_rows(node: Node) -> list[Tensor] | None:
+def suppress_rows(node: PlanNode) -> list[PlanTensor] | None:
     """A spare box has a score that is never enough."""
     boxes, scores, limit, *thresholds = node.inputs
     if not (_is_prefix(boxes) and _is_prefix(scores)) or node.attrs.get("pad_to_max_output_size"):

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 
 from tailrace.executor.constants import Constant
-from tailrace.executor.planner.ops import base_of, is_whole, layout_of
-from tailrace.executor.planner.placement import takes_epilogue
-from tailrace.executor.planner.specialize import rewrite, specializer
+from tailrace.executor.planned import PlanNode, PlanTensor
+from tailrace.executor.planner.rules import has_open_shape, rewrite, shrinks, specializer
+from tailrace.executor.routes import lower
 from tailrace.graph.apply import apply
-from tailrace.graph.apply import raw_ops as ops
-from tailrace.graph.node import Node, Tensor
 from tailrace.graph.ops.primitives import broadcast, reshape, transpose, view
 from tailrace.kernels.context import Context, Variable
+from tailrace.registry import Specs
 from tailrace.registry.dtypes import INTEGERS
 from tailrace.registry.folding import SMALL
 from tailrace.registry.kernels import find_kernel
@@ -24,16 +23,15 @@ from tailrace.registry.spec import fits
 
 
 @rewrite("VarHandleOp")
-def find_variable(node: Node) -> Tensor:
+def find_variable(node: PlanNode) -> PlanTensor:
     kernel: Any = find_kernel(node.op, "array", "cpu", None)
     context = Context(node.name, specializer().runtime.state)
-    return Constant(
-        kernel.function(**kernel.options(node.attrs, context=context)), node.specs[0].contents
-    ).output()
+    variable = kernel.function(**kernel.options(node.attrs, context=context))
+    return Constant(variable, node.specs[0].contents).output()
 
 
 @rewrite("ReadVariableOp")
-def freeze_variable(node: Node) -> Tensor | None:
+def freeze_variable(node: PlanNode) -> PlanTensor | None:
     """A variable is a constant until something assigns it."""
     runtime, variable, out = specializer().runtime, node.inputs[0].value, node.specs[0]
     if (
@@ -47,17 +45,15 @@ def freeze_variable(node: Node) -> Tensor | None:
     return value if value.dtype == out.dtype and fits(value.shape, out.shape) else None
 
 
-@rewrite("ResourceGather")
-def read_before_gathering(node: Node) -> Tensor | None:
-    """Its lowering does the same, but only for indices of a known shape."""
-    handle, indices = node.inputs
-    if node.attrs["batch_dims"] or indices.spec.static:
-        return None
-    return ops.GatherV2(ops.ReadVariableOp(handle, dtype=node.attrs["dtype"]), indices, 0)
+@rewrite("ResourceGather", when=has_open_shape)
+def read_before_gathering(node: PlanNode) -> Any:
+    """Its lowering needs no more than a rank, and lets the variable be a constant."""
+    lowering: Any = find_kernel(node.op, "lowering", "cpu", None)
+    return None if node.inputs[1].shape is None else lower(lowering, node.inputs, node.attrs, node.specs)
 
 
 @rewrite("Minimum")
-def clamp_to_one_value(node: Node) -> Tensor | None:
+def clamp_to_one_value(node: PlanNode) -> PlanTensor | None:
     """min(n, max(n, x)) is n. TensorFlow's ragged tensors count their rows that way."""
     bound, raised = node.inputs
     same = raised.node.op == "Maximum" and bound in raised.node.inputs and bound.shape == raised.shape == ()
@@ -65,31 +61,29 @@ def clamp_to_one_value(node: Node) -> Tensor | None:
 
 
 @rewrite("_View")
-def compose_views(node: Node) -> Tensor | None:
+def compose_views(node: PlanNode) -> PlanTensor | None:
     (x,), layout = node.inputs, node.attrs["layout"]
-    if layout.shape == x.shape and layout.contiguous:
-        return x
-    base = base_of(x)
-    if base is x or not layout.size:
+    if x.base is x:
         return None
-    composed = layout_of(x).compose(layout)
-    return view(apply("_Copy", x), layout) if composed is None else view(base, composed)
+    composed = x.layout.compose(layout)
+    return view(apply("_Copy", x), layout) if composed is None else view(x.base, composed)
 
 
 @rewrite(*[name for name, op in OPS.items() if op.formula and not op.stateful])
-def transpose_afterwards(node: Node) -> Tensor | None:
+def transpose_afterwards(node: PlanNode) -> PlanTensor | None:
     """The work can then join whatever made its operand, and the transposition can cancel the next."""
-    out = node.specs[0]
-    whole = [x for x in node.inputs if x.size == out.size]
-    if not out.size or not whole or any(base_of(x) is x or x.shape != out.shape for x in whole):
+    out, whole = node.specs[0], []
+    for x in node.inputs:
+        if x.size == out.size:
+            if x.base is x or x.shape != out.shape or x.layout.contiguous:
+                return None
+            whole.append(x)
+    if not out.size or not whole:
         return None
-    order = layout_of(whole[0]).order
-    producer = base_of(whole[0]).node
-    if layout_of(whole[0]).contiguous or not (
-        OPS[producer.op].formula or takes_epilogue(producer, specializer().runtime.device.kind)
-    ):
+    order, producer = whole[0].layout.order, whole[0].base.node
+    if not (OPS[producer.op].formula or (producer.facts and producer.facts.takes_epilogue)):
         return None
-    if not all(base_of(x).size == x.size and layout_of(x).transpose(order).contiguous for x in whole):
+    if not all(x.base.size == x.size and x.layout.transpose(order).contiguous for x in whole):
         return None
     stored = [
         transpose(reshape(x, (1,) * (len(order) - len(x.shape)) + x.shape), order) if x.shape else x
@@ -98,8 +92,8 @@ def transpose_afterwards(node: Node) -> Tensor | None:
     return transpose(apply(node.op, *stored, **node.attrs), np.argsort(order).tolist())
 
 
-@rewrite("_View")
-def compute_only_kept_rows(node: Node) -> Tensor | None:
+@rewrite("_View", when=shrinks)
+def compute_only_kept_rows(node: PlanNode) -> PlanTensor | None:
     """A language model scores each word of a prompt, and then keeps the scores of the last."""
     (x,), layout = node.inputs, node.attrs["layout"]
     if not (layout.shape and 0 < 2 * layout.size <= x.size) or (product := _product_behind(x)) is None:
@@ -122,24 +116,19 @@ def compute_only_kept_rows(node: Node) -> Tensor | None:
     return reshape(apply("_MatMul", a, product.inputs[1]), layout.shape)
 
 
-def _product_behind(x: Tensor) -> Node | None:
+def _product_behind(x: PlanTensor) -> PlanNode | None:
     """The product of two matrices that x is, perhaps with a bias, if nothing else needs it."""
     plan, node = specializer(), x.node
     if len(plan.source.named_outputs) > 1:  # a Split or an Unpack keeps the other rows too
         return None
-    if (
-        node.op == "AddV2"
-        and x not in plan.shared
-        and is_whole(node.inputs[0])
-        and node.inputs[0].size == x.size
-    ):
-        x = base_of(node.inputs[0])
+    if node.op == "AddV2" and x not in plan.shared and node.inputs[0].whole and node.inputs[0].size == x.size:
+        x = node.inputs[0].base
     alone = x not in plan.shared and x.node not in plan.islands and node not in plan.islands
     return x.node if alone and x.node.op == "_MatMul" and len(x.shape) == 2 else None
 
 
 @rewrite("_Take")
-def take_at_known_place(node: Node) -> Tensor | None:
+def take_at_known_place(node: PlanNode) -> PlanTensor | None:
     (x, shift), layout = node.inputs, node.attrs["layout"]
     return (
         None if shift.value is None else view(x, layout._replace(offset=layout.offset + shift.value.item()))
@@ -147,34 +136,32 @@ def take_at_known_place(node: Node) -> Tensor | None:
 
 
 @rewrite("_Take")
-def take_from_view(node: Node) -> Tensor | None:
+def take_from_view(node: PlanNode) -> PlanTensor | None:
     """The dense copy is a node of its own, so that it can leave a loop."""
     x, shift = node.inputs
-    return None if layout_of(x).contiguous else apply("_Take", apply("_Copy", x), shift, **node.attrs)
+    return None if x.layout.contiguous else apply("_Take", apply("_Copy", x), shift, **node.attrs)
 
 
-@rewrite("_Reduce")
-def reduce_one(node: Node) -> Tensor | None:
-    (x,) = node.inputs
-    return reshape(x, node.specs[0].dims) if x.shape[1] == 1 else None
+def _is_by_one(inputs: Specs, outputs: Specs) -> bool:
+    x, y = inputs
+    one = y.value is not None and y.size == 1 and y.dtype.kind in "iuf" and y.value.item() == 1
+    return one and x.static and x.shape == outputs[0].shape
 
 
-@rewrite("Mul", "RealDiv")
-def times_one(node: Node) -> Tensor | None:
-    x, y = node.inputs
-    one = y.value is not None and y.value.size == 1 and y.dtype.kind in "iuf" and y.value.item() == 1
-    return x if one and x.spec.static and x.shape == node.specs[0].shape else None
+@rewrite("Mul", "RealDiv", when=_is_by_one)
+def times_one(node: PlanNode) -> PlanTensor:
+    return node.inputs[0]
 
 
 @rewrite("_Conv", "_DepthwiseConv")
-def absorb_padding(node: Node) -> Tensor | None:
+def absorb_padding(node: PlanNode) -> PlanTensor | None:
     """A convolution pads with zeros by itself."""
     x, filter = node.inputs
-    padded = base_of(x).node
-    if padded.op != "_Put" or not is_whole(x):
+    padded = x.base.node
+    if padded.op != "_Put" or not x.whole:
         return None
     blank, image, shift = padded.inputs
-    fill = base_of(blank).value
+    fill = blank.base.value
     if fill is None or fill.size > SMALL or fill.any() or shift.value is None or shift.value.any():
         return None
     place, volume = padded.attrs["layout"], Layout.dense(x.shape)

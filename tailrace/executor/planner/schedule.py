@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+from tailrace.executor.planned import PlanNode, PlanTensor
 from tailrace.executor.planner.fusion import Group
-from tailrace.executor.planner.ops import base_of
-from tailrace.executor.planner.placement import fusible, native_kernel, takes_epilogue
-from tailrace.graph.node import Block, Node, Tensor
+from tailrace.graph.node import Block
 
 
 class Unit(NamedTuple):
     """An island, a node, a group, or a node with a group as its epilogue."""
 
-    island: tuple[Node, ...] = ()
-    node: Node | None = None
+    island: tuple[PlanNode, ...] = ()
+    node: PlanNode | None = None
     group: Group | None = None
 
     @property
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[PlanNode]:
         return [
             *self.island,
             *([self.node] if self.node else ()),
@@ -29,21 +28,21 @@ class Unit(NamedTuple):
 
 
 class Schedule:
-    def __init__(self, block: Block, islands: Collection[Node], device: str) -> None:
-        self.block, self.islands, self.device = block, islands, device
+    def __init__(self, block: Block, islands: Collection[PlanNode]) -> None:
+        self.block, self.islands = block, islands
         nodes = [node for node in block.nodes if node in islands or node.op != "_View"]
-        self.reads = {node: [base_of(x) for x in node.reads] for node in nodes}
-        self.readers: dict[Tensor, list[Node | None]] = {base_of(x): [None] for x in block.results}
+        self.reads = {node: [x.base for x in (node.reads if node.blocks else node.inputs)] for node in nodes}
+        self.readers: dict[PlanTensor, list[PlanNode | None]] = {x.base: [None] for x in block.results}
         for node, bases in self.reads.items():
             for base in bases:
                 self.readers.setdefault(base, []).append(node)
         self.units: list[Unit] = []
         # Work is put off until something needs it. That lets a group grow, and lets others read a
         # tensor before an update in place overwrites it.
-        self._groups: dict[Node, Group] = {}
-        self._updates: dict[Node, None] = {}
+        self._groups: dict[PlanNode, Group] = {}
+        self._updates: dict[PlanNode, None] = {}
         self._effects = set(block.effects)
-        self._checks: list[Node] = []  # effects among the open groups
+        self._checks: list[PlanNode] = []  # effects among the open groups
         for in_island, run in groupby(self._in_phases(nodes), islands.__contains__):
             if in_island:
                 self._finish_all()
@@ -54,11 +53,11 @@ class Schedule:
         self._finish_all()
         self._attach_epilogues()
 
-    def _in_phases(self, nodes: list[Node]) -> list[Node]:
+    def _in_phases(self, nodes: list[PlanNode]) -> list[PlanNode]:
         """An order that passes between native code and Python as seldom as it can."""
         if not self.islands:
             return nodes
-        phases: dict[Node, int] = {}
+        phases: dict[PlanNode, int] = {}
         last_effect = 0
         for node in nodes:
             earliest = max([phases.get(base.node, 0) for base in self.reads[node]], default=0)
@@ -67,63 +66,69 @@ class Schedule:
             last_effect = phases[node] if node in self._effects else last_effect
         return sorted(nodes, key=phases.__getitem__)
 
-    def _add(self, node: Node) -> None:
-        sources = [base.node for base in self.reads[node]]
-        self._finish(source for source in sources if source in self._updates)
-        if not node.blocks and fusible(node.op, node.inputs):
-            self._fuse(node, sources)
-            self._checks += [node] * (node in self._effects)
+    def _add(self, node: PlanNode) -> None:
+        waiting = [x.node for x in self.reads[node] if x.node in self._groups or x.node in self._updates]
+        if self._updates:
+            self._finish([source for source in waiting if source in self._updates])
+        if not node.blocks and node.facts.fusible:
+            self._fuse(node, waiting)
+            if node in self._effects:
+                self._checks.append(node)
             return
-        self._finish(sources)
+        self._finish(waiting)
         if node in self._effects or node.blocks:
             self._finish(self._checks)
             self._checks = []
-        kernel = None if node.blocks else native_kernel(node.op, node.inputs, self.device)
-        if kernel and kernel.in_place:
+        if not node.blocks and node.facts.kernel.in_place:
             self._updates[node] = None
         else:
             self.units.append(Unit(node=node))
 
-    def _fuse(self, node: Node, sources: list[Node]) -> None:
+    def _fuse(self, node: PlanNode, sources: list[PlanNode]) -> None:
+        groups = self._groups
         feeding = [
-            group for group in dict.fromkeys(map(self._groups.get, sources)) if group and group.can_feed(node)
+            group for group in dict.fromkeys(map(groups.get, sources)) if group and group.can_feed(node)
         ]
-        feeding.sort(key=lambda group: (-group.size, -len(group.members)))
-        feeding = [group for group in feeding if group.size == feeding[0].size]
+        if len(feeding) > 1:
+            feeding.sort(key=lambda group: (-group.size, -len(group.members)))
+            feeding = [group for group in feeding if group.size == feeding[0].size]
         # All of the groups if the rules allow, or else the largest, or else none.
-        for joined in (feeding, feeding[:1], []):
-            self._finish(source for source in sources if self._groups.get(source) not in joined)
-            if not joined:
-                self._groups[node] = Group.alone(node)
-            elif joined[0].absorb(node, joined[1:]):
-                moved = [node, *[member for other in joined[1:] for member in other.members]]
-                self._groups |= dict.fromkeys(moved, joined[0])
-            else:
-                continue
-            return
+        while True:
+            self._finish([source for source in sources if groups.get(source) not in feeding])
+            if not feeding:
+                groups[node] = Group.alone(node)
+                return
+            if feeding[0].absorb(node, feeding[1:]):
+                groups[node] = feeding[0]
+                for other in feeding[1:]:
+                    groups |= dict.fromkeys(other.members, feeding[0])
+                return
+            feeding = feeding[:1] if len(feeding) > 1 else []
 
-    def _finish(self, nodes: Iterable[Node | None]) -> None:
-        for node in list(nodes):
+    def _finish(self, nodes: Sequence[PlanNode | None]) -> None:
+        for node in nodes:
             if node in self._groups:
                 group = self._groups[node]
                 for member in group.members:
                     del self._groups[member]
-                results = [member.output() for member in group.members]
-                used = [x for x in results if any(r not in group.members for r in self.readers.get(x, ()))]
-                group.outputs = used or results[-1:]
+                    if not all(map(group.members.__contains__, self.readers.get(member.outputs[0], ()))):
+                        group.outputs += member.outputs
+                group.outputs = group.outputs or [member.outputs[0]]
                 self.units.append(Unit(group=group))
             elif node in self._updates:
                 del self._updates[node]
-                self._finish(reader for reader in self.readers[self.reads[node][0]] if reader in self._groups)
+                self._finish(
+                    [reader for reader in self.readers[self.reads[node][0]] if reader in self._groups]
+                )
                 self.units.append(Unit(node=node))
 
     def _finish_all(self) -> None:
         self._finish([*self._groups, *self._updates])
 
     def _attach_epilogues(self) -> None:
-        heads: dict[Node, int] = {}
+        heads: dict[PlanNode, int] = {}
         for position, (_, node, group) in enumerate(self.units):
-            if node and takes_epilogue(node, self.device):
+            if node and not node.blocks and node.facts.takes_epilogue:
                 heads[node] = position
             elif (
                 group
@@ -139,7 +144,7 @@ class Schedule:
                     self.units[heads[head]], self.units[position] = Unit(), Unit(node=head, group=group)
         self.units = [unit for unit in self.units if any(unit)]
 
-    def _follows(self, x: Tensor, group: Group) -> bool:
+    def _follows(self, x: PlanTensor, group: Group) -> bool:
         return (
             x.dtype == group.outputs[0].dtype
             and all(reader in group.members for reader in self.readers[x])

@@ -9,57 +9,34 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tailrace.executor.calls import as_error
+from tailrace.executor.planned import PlanNode, PlanTensor, bare_spec
 from tailrace.executor.planner import control, folding
-from tailrace.executor.planner.memory import Memory, frozen
-from tailrace.executor.planner.ops import base_of
-from tailrace.executor.planner.placement import may_fail, shaping_feeds
+from tailrace.executor.planner.keys import shaping_feeds
+from tailrace.executor.planner.memory import Memory, Operation
 from tailrace.executor.reference import missing_output
-from tailrace.executor.routes import lower
 from tailrace.executor.runtime import check_deadline
-from tailrace.executor.support import refusal, supported
+from tailrace.executor.support import refusal
 from tailrace.graph.apply import current
 from tailrace.graph.node import Block, Node, Tensor
 from tailrace.registry import Spec
 from tailrace.registry.errors import Timeout
-from tailrace.registry.ops import OPS, F, Op
 
-Outputs = tuple[Tensor, ...]
-REWRITES: dict[str, list[Callable[[Node], Any]]] = {}
-
-
-def rewrite(*ops: str) -> Callable[[F], F]:
-    """Registers a rule that looks at one node, and returns what replaces its outputs, or None."""
-
-    def register(rule: F) -> F:
-        for op in ops:
-            REWRITES.setdefault(op, []).append(rule)
-        return rule
-
-    return register
-
-
-def specializer() -> Specializer:
-    """For a rule that needs more than its node."""
-    return current.get()  # type: ignore[return-value]
+Outputs = tuple[PlanTensor, ...]
 
 
 def specialize(source: Block, feeds: Sequence[Spec], memory: Memory, deadline: float | None) -> Specializer:
     """Tries again for as long as something that was assumed along the way turns out to be wrong."""
     given_up: set[Node] = set()
     while True:
+        memory.trim()
         attempt = Specializer(memory, given_up, deadline)
         attempt.run(source, feeds)
         if not attempt.mistaken:
             return attempt
-
-
-class _Values(dict[Tensor, Tensor]):
-    def __missing__(self, tensor: Tensor) -> Tensor:
-        raise missing_output(tensor)
 
 
 class Specializer:
@@ -73,7 +50,7 @@ class Specializer:
         self.mistaken = False
         self.given_up = given_up  # source nodes for which no stand-in is tried again
         self.stand_ins: dict[Node, Any] = {}  # nodes that rules expect to make unnecessary, with their notes
-        self.values: dict[Tensor, Tensor] = _Values()  # for each tensor of the source
+        self.values = dict(memory.fixed)  # for each tensor of the source
         self.shared: set[Tensor] = set()  # those whose data more than one node of the source reads
         self.source: Any = None  # the node of the source that is being worked on
         self.open = [self.root]
@@ -83,9 +60,10 @@ class Specializer:
     def run(self, source: Block, feeds: Sequence[Spec]) -> None:
         token = current.set(self)
         try:
-            params = [self.root.add_param(param.node.name, spec) for param, spec in zip(source.params, feeds)]
-            known = [p if p.value is None else self.constant(p.value) for p in params]
-            self.root.results = self.visit(source, known) or []
+            params = [self.param(param.node, spec) for param, spec in zip(source.params, feeds)]
+            known = [p if spec.value is None else self.constant(spec.value) for p, spec in zip(params, feeds)]
+            self.root.params, self.root.results = [*params], []
+            self.root.results += self.visit(source, known) or []
         finally:
             current.reset(token)
         _prune(self.root, kept := set[Node]())
@@ -94,25 +72,28 @@ class Specializer:
         self.given_up |= needed
         self.mistaken |= bool(needed)
 
-    def visit(self, source: Block, arguments: Sequence[Tensor]) -> list[Tensor] | None:
+    def visit(self, source: Block, arguments: Sequence[PlanTensor]) -> list[PlanTensor] | None:
         """Adds a block's nodes to the open one. Returns its results, or None if it is sure to fail."""
-        values, settled, outer = self.values, self.memory.settled, self.source
-        shared = self.memory.shared_in(source)
+        values, outer, fixed_before = self.values, self.source, len(self.memory.fixed)
+        value_of, is_fixed = values.__getitem__, self.memory.fixed.__contains__
         values.update(zip(source.params, arguments))
         self.tally["visited"] += len(source.nodes)
-        inputs: list[Tensor] = []
+        inputs: list[PlanTensor] = []
         try:
-            for self.source in source.nodes:
-                node, inputs = self.source, []
-                inputs = [values[tensor] for tensor in node.inputs]
-                before, outputs = settled.get(node, (None, ()))
-                if before != inputs:
-                    outputs = self._visit_node(node, inputs)
-                for index, output in enumerate(outputs):
-                    values[tensor := node.output(index)] = output
-                    if tensor in shared:
-                        self.shared.add(base_of(output))
-            return [values[tensor] for tensor in source.results]
+            for node, operation, used, shared in self.memory.visits(source):
+                if self.deadline is not None:
+                    check_deadline(self.deadline)
+                self.source, inputs = node, [*map(value_of, node.inputs)]
+                outputs = self._add(operation, inputs) if operation else self._structure(node, inputs)
+                for x in used:
+                    if x.index >= len(outputs):
+                        raise missing_output(x)
+                    values[x] = outputs[x.index]
+                for x in shared:
+                    self.shared.add(values[x].base)
+                if used and outputs[0].value is not None and all(map(is_fixed, node.inputs)):
+                    self._fix(node, used)
+            return [values[x] for x in source.results]
         except control.Unreachable:
             return None
         except Timeout:
@@ -120,102 +101,116 @@ class Specializer:
         except Exception as problem:
             # It is raised only if a run gets this far.
             error = self.source.blame(as_error(problem).with_traceback(None), [x.spec for x in inputs])
-            self.keep(self.node("_Fail", (), {"error": error}, ()), "it is sure to fail")
+            self.keep(self.node("_Fail", (), {"error": error}, ()), "it is sure to fail", effect=True)
             return None
         finally:
             self.source = outer
+            if len(self.memory.fixed) != fixed_before:
+                self.memory.skip_fixed(source)
 
-    def _visit_node(self, node: Node, inputs: list[Tensor]) -> Sequence[Tensor]:
-        check_deadline(self.deadline)
-        if node.op == "_Fail" or not supported(node):
-            raise refusal([node]) or node.attrs["error"].copy()
+    def _structure(self, node: Node, inputs: list[PlanTensor]) -> Sequence[PlanTensor]:
         if node.blocks:
             return (control.loop if node.op == "While" else control.branch)(self, node, inputs)
-        effects = len(self.open[-1].effects)
         if node.op == "Const":
-            outputs: Outputs = (folding.stored(self, node.attrs["value"]),)
-        else:
-            outputs = self.add(node.op, inputs, node.attrs)
-        if all(x.node.op == "Const" for x in (*outputs, *inputs)) and effects == len(self.open[-1].effects):
-            self.memory.settled[node] = inputs, outputs
-        return outputs
+            return (folding.stored(self, node.attrs["value"]),)
+        raise refusal([node]) or node.attrs["error"].copy()
 
-    def add(
-        self, op: str, inputs: Sequence[Tensor], attrs: dict[str, Any], name: str | None = None
-    ) -> Outputs:
+    def _fix(self, node: Node, used: list[Tensor]) -> None:
+        """Notes the outputs of a node whose inputs are fixed, if it has made nothing but constants."""
+        effects, made = self.open[-1].effects, {x: self.values[x] for x in used}
+        acted = node.blocks or (effects and effects[-1].origin is node)
+        if not acted and all(x.node.op == "Const" for x in made.values()):
+            self.memory.fixed.update(made)
+
+    def add(self, op: str, inputs: Sequence[Any], attrs: dict[str, Any], name: str | None = None) -> Outputs:
         if op == "Const":
             return (self.constant(attrs["value"]),)
-        declared = OPS[op]
-        if declared.stateful:
-            return self._derive(declared, inputs, attrs, None)
-        key = (op, *inputs, *frozen(attrs)) if attrs else (op, *inputs)
-        block, outputs = self._twins.get(key, (None, ()))
-        if block in self.open:
+        return self._add(self.memory.operation(op, attrs), inputs)
+
+    def _add(self, operation: Operation, inputs: Sequence[PlanTensor]) -> Outputs:
+        if operation.op.stateful:
+            return self._derive(operation, inputs)
+        key = (operation, *inputs)
+        twin = self._twins.get(key)
+        if twin and twin[0] in self.open:
             self.tally["merged"] += 1
-            return outputs
-        outputs = self._derive(declared, inputs, attrs, key)
-        if self._twins.get(key, (None,))[0] is block:  # unless it has been hoisted
-            self._twins[key] = self.open[-1], outputs
+            return twin[1]
+        outputs, block = self._derive(operation, inputs), self.open[-1]
+        if block.depth and outputs and outputs[0].node.attrs is operation.attrs:
+            block = outputs[0].node.block if outputs[0].node.inputs == key[1:] else block  # it may be hoisted
+        self._twins[key] = block, outputs
         return outputs
 
-    def _derive(self, op: Op, inputs: Sequence[Tensor], attrs: dict[str, Any], key: Any) -> Outputs:
-        facts = self.memory.facts(op, inputs, attrs)
+    def _derive(self, operation: Operation, inputs: Sequence[PlanTensor]) -> Outputs:
+        op, attrs, facts = operation.op, operation.attrs, self.memory.facts(operation, inputs)
         if facts.known:
             self.tally["folded"] += 1
             return facts.known
-        node = self.node(op.name, inputs, attrs, facts.specs)
+        node = PlanNode(self.open[-1], self.source, op.name, inputs, attrs, facts.specs, facts)
         if op.assigns:
             self.mistaken |= self.runtime.expect_assignment(inputs[0].value)
         if facts.overridden:
-            return self._island(node, "it has a user's kernel")
-        for rule in REWRITES.get(op.name, ()):
+            return self._island(node, "it has a user's kernel", op.stateful)
+        for rule in facts.rules:
             if (replaced := rule(node)) is not None:
-                return (replaced,) if isinstance(replaced, Tensor) else tuple(replaced)
+                return (replaced,) if isinstance(replaced, PlanTensor) else tuple(replaced)
         if facts.shape_arithmetic and self.islands and self._follows_island(node):
-            return self._island(node, "it is shape arithmetic on the results of an island")
-        if facts.lowering and (lowered := lower(facts.lowering, inputs, attrs, facts.specs)) is not None:
-            return tuple(lowered)
-        if key and (folded := folding.fold(self, node, key)) is not None:
+            return self._island(node, "it is shape arithmetic on the results of an island", False)
+        if facts.recipe:
+            return facts.recipe.repeat(self._add, inputs)
+        if not op.stateful and (folded := folding.fold(self, node, operation.key)) is not None:
             self.tally["folded"] += 1
             return folded
         if facts.island:
-            return self._island(node, facts.island)
-        if key and len(self.open) - 1 > self._floor and not may_fail(node):
+            return self._island(node, facts.island, op.stateful)
+        if node.block.depth > self._floor and not (op.stateful or facts.may_fail):
             node.block = self.open[max([self._floor, *[x.node.block.depth for x in inputs]])]
             self.tally["hoisted"] += node.block is not self.open[-1] and op.name != "_View"
-            self._twins[key] = node.block, node.outputs
-        return self.keep(node)
+        outputs = self.keep(node, None, op.stateful)
+        if op.name == "_View":
+            outputs[0].base = inputs[0]
+        return outputs
 
-    def _follows_island(self, node: Node) -> bool:
+    def _follows_island(self, node: PlanNode) -> bool:
         sources = [x.node for x in node.inputs if x.node.op != "Const"]
         return bool(sources) and all(
             source in self.islands and source.block is node.block for source in sources
         )
 
-    def _island(self, node: Node, reason: str) -> Outputs:
+    def _island(self, node: PlanNode, reason: str, effect: bool) -> Outputs:
         self.shaping |= shaping_feeds(node, self.root)
         node.inputs = tuple([self._for_python(x, reason) for x in node.inputs])
-        return self.keep(node, reason)
+        return self.keep(node, reason, effect)
 
-    def _for_python(self, x: Tensor, reason: str) -> Tensor:
+    def _for_python(self, x: PlanTensor, reason: str) -> PlanTensor:
         """A view of what Python holds need not pass through a buffer."""
-        if (base := base_of(x)) is x or base.node not in self.islands:
+        if x.base is x or x.base.node not in self.islands:
             return folding.as_constant(self, x)
-        return self.keep(self.node("_HostView", [base], x.node.attrs, [x.spec]), reason)[0]
+        return self.keep(self.node("_View", [x.base], x.node.attrs, [x.spec]), reason)[0]
 
-    def constant(self, value: Any) -> Tensor:
+    def constant(self, value: Any) -> PlanTensor:
         return self.runtime.constants.of(value)
 
-    def node(self, op: str, inputs: Sequence[Tensor], attrs: dict[str, Any], specs: Sequence[Spec]) -> Node:
-        return Node(self.open[-1], self.source.name, op, inputs, attrs, (), tuple(specs), self.source)
+    def param(self, origin: Node, spec: Spec) -> PlanTensor:
+        """For the open block, among whose params the caller puts it."""
+        bare = bare_spec(spec.dtype, spec.shape, spec.contents)
+        return PlanNode(self.open[-1], origin, "_Param", (), {}, (bare,)).complete()[0]
 
-    def keep(self, node: Node, island: str | None = None) -> Outputs:
+    def node(
+        self, op: str, inputs: Sequence[PlanTensor], attrs: dict[str, Any], specs: Sequence[Spec]
+    ) -> PlanNode:
+        """One to which no rule is to be applied."""
+        node = PlanNode(self.open[-1], self.source, op, inputs, attrs, tuple(specs))
+        node.blocks = attrs.get("blocks", ())
+        return node
+
+    def keep(self, node: PlanNode, island: str | None = None, effect: bool = False) -> Outputs:
         node.block.nodes.append(node)
-        if OPS[node.op].stateful or (node.blocks and any(block.effects for block in node.blocks)):
+        if effect or (node.blocks and any(block.effects for block in node.blocks)):
             node.block.effects.append(node)
         if island:
             self.islands[node] = island
-        return node.outputs
+        return node.complete()
 
     @contextlib.contextmanager
     def inner_block(self, branch: bool) -> Iterator[Block]:
@@ -244,7 +239,8 @@ def _prune(block: Block, needed: set[Node]) -> None:
     needed.update(block.effects, [x.node for x in block.results])
     for node in reversed(block.nodes):
         if node in needed:
-            needed.update([x.node for x in node.inputs])
+            for x in node.inputs:
+                needed.add(x.node)
             for inner in node.blocks:
                 _prune(inner, needed)
     block.nodes = [node for node in block.nodes if node in needed]

@@ -10,7 +10,6 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Iterable
 
-from tailrace.executor.planner.ops import base_of
 from tailrace.executor.planner.specialize import Specializer
 from tailrace.graph.node import Block, Node, Tensor
 from tailrace.registry.dtypes import FLOATS, HANDLES, PLAIN, resource, string
@@ -59,7 +58,7 @@ def _shared(source: Block, values: dict[Tensor, Tensor]) -> Collection[Node]:
     for node in source.nodes:
         out = values.get(node.output())
         if out is not None and not node.blocks and all(x.node in shared for x in node.inputs):
-            constant = base_of(out).node.op == "Const" and not (assigns and OPS[node.op].stateful)
+            constant = out.base.node.op == "Const" and not (assigns and OPS[node.op].stateful)
             if constant or (out.dtype == resource and not node.inputs):
                 shared.add(node)
     return shared

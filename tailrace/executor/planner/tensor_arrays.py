@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from tailrace.executor.planned import PlanNode, PlanTensor
 from tailrace.executor.planner.dense import checked_row, rows_spec
-from tailrace.executor.planner.specialize import rewrite, specializer
+from tailrace.executor.planner.rules import rewrite, specializer
 from tailrace.graph.apply import apply, constant
 from tailrace.graph.apply import raw_ops as ops
-from tailrace.graph.node import Block, Node, Tensor
+from tailrace.graph.node import Block
 from tailrace.graph.ops.primitives import zeros
 from tailrace.registry import Shape, Spec, op
 from tailrace.registry.dtypes import int32, int64
@@ -32,7 +33,7 @@ def _stand_in(*, spec: Spec) -> Spec:
 
 
 class DenseArray:
-    def __init__(self, handle: Node, attrs: dict[str, Any]) -> None:
+    def __init__(self, handle: PlanNode, attrs: dict[str, Any]) -> None:
         self.handle, self.attrs = handle, attrs
         self.rows: Any = None  # made when the shape of the elements is first seen
         self.marks: Any = None
@@ -48,12 +49,12 @@ class DenseArray:
         self.rows, self.marks = self._cell(rows), self._cell(Spec(int32, rows.dims[:1]))
         return True
 
-    def _cell(self, spec: Spec) -> Tensor:
+    def _cell(self, spec: Spec) -> PlanTensor:
         plan, block = specializer(), self.handle.block
         with plan.reopened(block):
             return apply("_Cell", zeros(spec.dtype, spec.dims))
 
-    def place(self, indices: Tensor) -> tuple[Tensor, tuple[int, ...]] | None:
+    def place(self, indices: PlanTensor) -> tuple[PlanTensor, tuple[int, ...]] | None:
         """The first row that the indices name, and their shape. Several must be a constant range."""
         count = self.rows.shape[0]
         if indices.shape == ():
@@ -68,16 +69,16 @@ class DenseArray:
             return None
         return constant(0, int64), known.shape
 
-    def load(self, cell: Tensor, first: Tensor, outer: tuple[int, ...]) -> Tensor:
+    def load(self, cell: PlanTensor, first: PlanTensor, outer: tuple[int, ...]) -> PlanTensor:
         inner = cell.shape[1:]
         return apply("_Load", cell, first * math.prod(inner), layout=Layout.dense(outer + inner))
 
-    def store(self, cell: Tensor, first: Tensor, value: Tensor) -> None:
+    def store(self, cell: PlanTensor, first: PlanTensor, value: PlanTensor) -> None:
         apply("_Store", cell, value, first * math.prod(cell.shape[1:]), layout=Layout.dense(value.shape))
 
 
 @rewrite("TensorArrayV3")
-def create(node: Node) -> tuple[Tensor, Tensor] | None:
+def create(node: PlanNode) -> tuple[PlanTensor, PlanTensor] | None:
     plan, handle = specializer(), node.specs[0]
     if node.origin in plan.given_up or not (handle.contents and handle.contents.length):
         return None
@@ -86,17 +87,17 @@ def create(node: Node) -> tuple[Tensor, Tensor] | None:
     return stand_in, constant(np.float32(0))
 
 
-def _array(node: Node) -> DenseArray | None:
+def _array(node: PlanNode) -> DenseArray | None:
     return specializer().stand_ins.get(node.inputs[0].node)
 
 
 @rewrite("TensorArraySizeV3")
-def size(node: Node) -> Tensor | None:
+def size(node: PlanNode) -> PlanTensor | None:
     return None if _array(node) is None else constant(node.specs[0].value)
 
 
 @rewrite("TensorArrayWriteV3", "TensorArrayScatterV3")
-def write(node: Node) -> Tensor | None:
+def write(node: PlanNode) -> PlanTensor | None:
     _, indices, value, flow = node.inputs
     array, several = _array(node), node.op == "TensorArrayScatterV3"
     if array is None or not value.spec.static or not array.takes(value.shape[several:]):
@@ -112,7 +113,7 @@ def write(node: Node) -> Tensor | None:
 
 
 @rewrite("TensorArrayReadV3", "TensorArrayGatherV3")
-def read(node: Node) -> Tensor | None:
+def read(node: PlanNode) -> PlanTensor | None:
     array, out, several = _array(node), node.specs[0], node.op == "TensorArrayGatherV3"
     if array is None:
         return None

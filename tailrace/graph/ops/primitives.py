@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tailrace.graph.apply import apply, constant
+from tailrace.graph.apply import apply, builder, constant
 from tailrace.graph.node import Tensor
 from tailrace.registry import DType, Ints, Spec, Specs, op
 from tailrace.registry.layout import Layout
@@ -56,6 +56,12 @@ def _reduce(x: Spec, *, kind: str) -> Spec:
     """[outer, n, inner] to [outer, 1, inner], n > 0. `kind` is Sum, Prod, Max, Min, All or Any."""
     outer, _, inner = x.dims
     return Spec(x.dtype, (outer, 1, inner))
+
+
+@op("_ReduceRows", types="T")
+def _reduce_rows(x: Spec, *, kind: str) -> Spec:
+    """_Reduce along the last axis, at any rank. A plan fuses it with the elementwise work around it."""
+    return Spec(x.dtype, (*x.dims[:-1], 1))
 
 
 @op("_Scan", types="T")
@@ -110,7 +116,9 @@ def _pool(x: Spec, *, kind: str, window: Ints, strides: Ints, before: Ints, size
 
 def view(x: Tensor, layout: Layout) -> Tensor:
     """Start from `Layout.dense(x.shape)`. The planner composes views of views."""
-    return apply("_View", x, layout=layout)
+    if layout.shape == x.shape and not layout.offset and layout.contiguous:
+        return x
+    return builder().add("_View", (x,), {"layout": layout})[0]  # the commonest node by far, so not `apply`
 
 
 def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
@@ -165,4 +173,7 @@ def reduce(x: Tensor, kind: str, axes: Sequence[int]) -> Tensor:
     n, inner = math.prod(shape[axis] for axis in long), math.prod(shape[long[-1] + 1 :])
     if math.prod(shape[long[0] : long[-1] + 1]) != n:
         x, inner = transpose(x, [*(axis for axis in range(len(shape)) if axis not in long), *long]), 1
-    return reshape(apply("_Reduce", reshape(x, (x.size // (n * inner), n, inner)), kind=kind), result)
+    if inner > 1:
+        return reshape(apply("_Reduce", reshape(x, (x.size // (n * inner), n, inner)), kind=kind), result)
+    rows = x if x.shape[-1] == n else reshape(x, (x.size // n, n))
+    return reshape(apply("_ReduceRows", rows, kind=kind), result)

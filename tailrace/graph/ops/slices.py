@@ -47,12 +47,6 @@ class Region(NamedTuple):
 
 
 def _entry(vector: Tensor, position: int) -> Tensor:
-    """One entry as an int64 scalar. A vector that was only just stacked need not be built for it."""
-    if vector.node.op == "_Concat":
-        for part in vector.node.inputs:
-            if position < part.size:
-                return _entry(part, position)
-            position -= part.size
     return cast(reshape(window(vector, 0, position, 1), ()), int64)
 
 
@@ -145,7 +139,7 @@ def _strided_region(x: Tensor, bounds: Sequence[Tensor], masks: dict[str, int]) 
             region = region.window(axis, ops.SelectV2(index < 0, index + n, index), 1)
         else:
             return None
-    layout = region.layout.reshape(_sizes_left(x.spec, found))
+    layout = region.layout.reshape(tuple(_sizes_left(x.spec, found)))
     return None if layout is None or (region.shifts and not layout.size) else Region(layout, region.shifts)
 
 

@@ -99,6 +99,11 @@ def reduce(x: Array, *, kind: str, xp: Any) -> Array:
     return by_rows(lambda rows: reduce_axes(xp, rows, kind, (1,)), x, out)
 
 
+@kernel("_ReduceRows")
+def reduce_rows(x: Array, *, kind: str, xp: Any) -> Array:
+    return reduce(x.reshape(-1, x.shape[-1], 1), kind=kind, xp=xp).reshape(*x.shape[:-1], 1)
+
+
 @kernel("_Scan", device="cpu")
 def scan(x: Array, *, kind: str, exclusive: bool, reverse: bool) -> Array:
     if kind == "Prod":
