@@ -1,5 +1,6 @@
 """Loops, branches and TensorArrays, as the builder makes them and as files hold them."""
 
+import gc
 import tracemalloc
 
 import numpy as np
@@ -203,6 +204,7 @@ def test_a_write_does_not_copy_the_list():
 
     def bytes_for_a_write(length):
         items = TensorList.of(element.dtype, (), [element] * length)
+        gc.collect()  # which empties the free lists, whose objects would go uncounted
         tracemalloc.start()
         written = items.set(length // 2, element + 1)
         _, peak = tracemalloc.get_traced_memory()

@@ -63,8 +63,8 @@ WORK = {
     "slices are views": (lambda x: x[::2, 1:] * x[1::2, :-1], "Mul"),
     "a slice finds its part": (lambda x: tr.exp(tr.concat([tr.tanh(x), x], 1)[:, 16:]), "Exp"),
     "parts side by side rejoin": (split_and_rejoined, "Exp"),
-    "softmax is one loop": (tr.softmax, "Reduce Sub Exp Reduce Reciprocal Mul"),
-    "so is layer norm": (layer_norm, "Reduce RealDiv Sub Square Reduce RealDiv AddV2 Rsqrt Mul Mul"),
+    "softmax is one loop": (tr.softmax, "ReduceRows Sub Exp ReduceRows Reciprocal Mul"),
+    "so is layer norm": (layer_norm, "ReduceRows RealDiv Sub Square ReduceRows RealDiv AddV2 Rsqrt Mul Mul"),
     "epilogue": (lambda x: tr.relu(x @ normal(16, 16) + normal(16)) + x, "MatMul AddV2 Relu AddV2"),
     "an epilogue between transposes": (
         lambda x: tr.transpose(tr.relu(tr.transpose(x @ normal(16, 32)) + normal(32, 1))),

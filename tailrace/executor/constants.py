@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tailrace.executor.planned import PlanNode, PlanTensor, bare_spec
-from tailrace.graph.node import Block
+from tailrace.executor.planned import OUTERMOST, PlanNode, PlanTensor, bare_spec
 from tailrace.kernels.native import Buffer, Device, Storage
 from tailrace.registry import Array, Spec
 from tailrace.registry.dtypes import FLOATS, PLAIN, resource
@@ -17,8 +16,6 @@ from tailrace.registry.folding import SMALL
 from tailrace.registry.layout import Layout
 from tailrace.registry.mapped import release
 from tailrace.registry.spec import Contents
-
-_OUTERMOST = Block()
 
 
 class Constant(PlanNode):
@@ -30,7 +27,7 @@ class Constant(PlanNode):
         """`value` is an array, or a variable that is declared to have these contents."""
         dtype, shape = (value.dtype, value.shape) if isinstance(value, np.ndarray) else (resource, ())
         spec = Spec(dtype, shape, value, contents=contents)
-        super().__init__(_OUTERMOST, None, "Const", (), {"value": value}, (spec,))
+        super().__init__(OUTERMOST, None, "Const", (), {"value": value}, (spec,))
         (tensor,) = self.complete()
         if dtype in FLOATS and tensor.size > SMALL:
             tensor.outline = bare_spec(dtype, shape)

@@ -39,6 +39,9 @@ class PlanNode(Node):
     """It has no outputs until it is `complete`, since most are replaced by a rule before that."""
 
     __slots__ = ("blocks", "facts", "outputs", "specs")
+    block: PlanBlock
+    blocks: tuple[PlanBlock, ...]
+    specs: tuple[Spec, ...]
     inputs: tuple[PlanTensor, ...]
     outputs: tuple[PlanTensor, ...]
     controls = ()
@@ -46,7 +49,7 @@ class PlanNode(Node):
 
     def __init__(
         self,
-        block: Block,
+        block: PlanBlock,
         origin: Any,
         op: str,
         inputs: Sequence[PlanTensor],
@@ -77,8 +80,21 @@ class PlanNode(Node):
         return self.outputs[index]
 
     @property
+    def reads(self) -> tuple[PlanTensor, ...]:
+        return super().reads if self.blocks else self.inputs  # type: ignore[return-value]
+
+    @property
     def named_outputs(self) -> list[Tensor]:
         return list(self.outputs)
+
+
+class PlanBlock(Block):
+    params: list[PlanTensor]  # type: ignore[assignment]
+    nodes: list[PlanNode]  # type: ignore[assignment]
+    results: list[PlanTensor]  # type: ignore[assignment]
+
+
+OUTERMOST = PlanBlock()  # the block of constants, which belong to no plan
 
 
 @functools.lru_cache(4096)

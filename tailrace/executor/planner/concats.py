@@ -16,6 +16,7 @@ from tailrace.executor.planned import PlanNode, PlanTensor
 from tailrace.executor.planner.rules import rewrite, shrinks
 from tailrace.graph.apply import apply
 from tailrace.graph.apply import raw_ops as ops
+from tailrace.graph.node import Tensor
 from tailrace.graph.ops.primitives import concat, reshape, transpose, view, window
 from tailrace.registry import Ints
 from tailrace.registry.dtypes import INDICES, PLAIN, float32, float64
@@ -43,7 +44,7 @@ def _ends(whole: PlanTensor) -> list[int]:
 
 
 @rewrite("_View", when=shrinks)
-def slice_parts(node: PlanNode) -> PlanTensor | None:
+def slice_parts(node: PlanNode) -> Tensor | None:
     """A window on a concatenation is made of windows on its parts, which are often just one."""
     (whole,), layout = node.inputs, node.attrs["layout"]
     if whole.node.op != "_Concat" or whole.dtype not in PLAIN:
@@ -64,7 +65,7 @@ def slice_parts(node: PlanNode) -> PlanTensor | None:
 
 
 @rewrite("_Concat")
-def rejoin_parts(node: PlanNode) -> PlanTensor | None:
+def rejoin_parts(node: PlanNode) -> Tensor | None:
     """Parts that lie side by side in one tensor are a view of it."""
     axis = node.attrs["axis"]
     parts = [part for part in node.inputs if part.shape[axis]]
@@ -86,7 +87,7 @@ def rejoin_parts(node: PlanNode) -> PlanTensor | None:
 
 
 @rewrite("_MatMul")
-def multiply_parts(node: PlanNode) -> PlanTensor | None:
+def multiply_parts(node: PlanNode) -> Tensor | None:
     a, b = node.inputs
     whole = b.base
     if whole.node.op != "_Concat" or len(whole.node.inputs) != 2 or b.size != whole.size:
@@ -105,7 +106,7 @@ def multiply_parts(node: PlanNode) -> PlanTensor | None:
 
 
 @rewrite("GatherV2")
-def gather_before_transposing(node: PlanNode) -> PlanTensor | None:
+def gather_before_transposing(node: PlanNode) -> Tensor | None:
     """Rows are gathered as they lie in memory, and the transposition stays a view."""
     x, indices, axis = node.inputs
     if x.base is x or not indices.spec.static or axis.value is None or not node.specs[0].size:
@@ -138,7 +139,7 @@ def gather_before_transposing(node: PlanNode) -> PlanTensor | None:
 
 
 @rewrite("_View", when=shrinks)
-def slice_before_gathering(node: PlanNode) -> PlanTensor | None:
+def slice_before_gathering(node: PlanNode) -> Tensor | None:
     """The window can then meet the concatenation."""
     (picked,), layout = node.inputs, node.attrs["layout"]
     if picked.node.op != "_Gather" or picked.shape[0] != 1:

@@ -11,13 +11,12 @@ from typing import Any
 
 from tailrace.executor.constants import Constant
 from tailrace.executor.host import Bind, Export, Import, Island, needs_python
-from tailrace.executor.planned import PlanNode, PlanTensor
+from tailrace.executor.planned import PlanBlock, PlanNode, PlanTensor
 from tailrace.executor.planner.facts import fits_buffer
 from tailrace.executor.planner.fusion import Group
 from tailrace.executor.planner.schedule import Schedule, Unit
 from tailrace.executor.planner.specialize import Specializer
 from tailrace.executor.planner.step import Recorder, new_buffer
-from tailrace.graph.node import Block
 from tailrace.kernels.formula import Fusion
 from tailrace.kernels.native import Branch, Buffer, Loop, Storage
 from tailrace.registry import Ints
@@ -53,7 +52,7 @@ class Emitter:
         self.device = plan.runtime.device
         self.buffers: dict[PlanTensor, Buffer] = {}
         self.in_python: set[PlanTensor] = set(plan.root.params)
-        self.scopes: dict[Block, Scope] = {}
+        self.scopes: dict[PlanBlock, Scope] = {}
         self.scope: Any = None
         self.units: dict[Any, Unit] = {}  # for each item, the work that it is part of
         for slot, param in enumerate(plan.root.params):
@@ -65,7 +64,7 @@ class Emitter:
 
     def _block(
         self,
-        block: Block,
+        block: PlanBlock,
         finish: Callable[[], Any],
         targets: Sequence[Buffer | None] = (),
         own: bool = False,
@@ -264,7 +263,7 @@ class Emitter:
         for source, target in moves:
             self.step.copy(source, target)
 
-    def _hand_out(self, root: Block) -> None:
+    def _hand_out(self, root: PlanBlock) -> None:
         """A result is computed straight into the caller's array, where it has storage of its own."""
         slot = len(root.params)
         for x in root.results:

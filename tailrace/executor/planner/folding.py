@@ -25,7 +25,7 @@ def stored(plan: Specializer, value: np.ndarray) -> PlanTensor:
     if value.size > SMALL and not any(value.strides) and value.dtype in PLAIN:
         return broadcast(plan.constant(np.array(value.flat[0])), value.shape)
     tensor = plan.constant(value)
-    tensor.node.literal = value.size == 1 and value.dtype.kind == "f"  # type: ignore[attr-defined]
+    tensor.node.literal = value.size == 1 and value.dtype.kind == "f"  # type: ignore[misc]
     return tensor
 
 

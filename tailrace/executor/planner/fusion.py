@@ -84,7 +84,7 @@ class Group:
             widths.add(other.width)
         if node.op == "_ReduceRows":
             widths.add(node.inputs[0].shape[-1])
-        domain, accesses, loaded = _domain(node), [], []
+        domain, accesses, loaded = _domain(node), list[Access](), []
         for x in node.inputs:
             if x.base.node in members or x.base.node.literal:
                 accesses.append((x.base, None))

@@ -10,6 +10,7 @@ from tailrace.executor.planner.facts import fits_buffer
 from tailrace.executor.planner.rules import rewrite
 from tailrace.graph.apply import apply
 from tailrace.graph.apply import raw_ops as ops
+from tailrace.graph.node import Tensor
 from tailrace.graph.ops.primitives import reshape
 from tailrace.registry.layout import Layout
 
@@ -27,7 +28,7 @@ def _row(rows: PlanTensor, index: PlanTensor) -> tuple[PlanTensor, Layout]:
 
 
 @rewrite("TensorListGetItem")
-def get_row(node: PlanNode) -> PlanTensor | None:
+def get_row(node: PlanNode) -> Tensor | None:
     if (rows := _rows(node)) is None:
         return None
     shift, layout = _row(rows, node.inputs[1])
@@ -35,7 +36,7 @@ def get_row(node: PlanNode) -> PlanTensor | None:
 
 
 @rewrite("TensorListSetItem")
-def set_row(node: PlanNode) -> PlanTensor | None:
+def set_row(node: PlanNode) -> Tensor | None:
     items, index, item = node.inputs
     rows = rows_of(items, rows_spec(node.specs[0]))
     if rows is None or item.shape != rows.shape[1:] or index.shape != ():
@@ -45,13 +46,13 @@ def set_row(node: PlanNode) -> PlanTensor | None:
 
 
 @rewrite("TensorListStack")
-def all_rows(node: PlanNode) -> PlanTensor | None:
+def all_rows(node: PlanNode) -> Tensor | None:
     rows = _rows(node)
     return rows if rows is not None and rows.shape == node.specs[0].shape else None
 
 
 @rewrite("TensorListGather")
-def gather_rows(node: PlanNode) -> PlanTensor | None:
+def gather_rows(node: PlanNode) -> Tensor | None:
     if (rows := _rows(node)) is None:
         return None
     count, indices = rows.shape[0], node.inputs[1]

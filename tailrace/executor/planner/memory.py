@@ -71,7 +71,7 @@ class Memory:
         key = (operation, *map(_OUTLINE, inputs))
         found = self._facts.get(key)
         if found is None:
-            found = self._facts[key] = work_out(operation.op, key[1:], operation.attrs, self)
+            found = self._facts[key] = work_out(operation.op, [*map(_OUTLINE, inputs)], operation.attrs, self)
         return found
 
     def study(self, analysis: Callable[[Node], T], source: Node) -> T:

@@ -18,6 +18,7 @@ from tailrace.executor.planner.keys import deciding_feeds
 from tailrace.executor.planner.rules import has_open_shape, rewrite, specializer
 from tailrace.graph.apply import apply, constant
 from tailrace.graph.apply import raw_ops as ops
+from tailrace.graph.node import Tensor
 from tailrace.graph.ops.arithmetic import cast
 from tailrace.graph.ops.primitives import broadcast, concat, positions, prefix, reshape, window, zeros
 from tailrace.graph.ops.slices import Region
@@ -100,7 +101,7 @@ def _bound(n: PlanTensor) -> int | None:
 
 
 @rewrite("_Prefix")
-def note_bound(node: PlanNode) -> PlanTensor | None:
+def note_bound(node: PlanNode) -> Tensor | None:
     rows, count = node.inputs
     if count.value is not None:
         return window(rows, 0, 0, count.value.item())
@@ -111,7 +112,7 @@ def note_bound(node: PlanNode) -> PlanTensor | None:
 
 
 @rewrite("Shape", "Size", when=has_open_shape)
-def measure(node: PlanNode) -> PlanTensor | None:
+def measure(node: PlanNode) -> Tensor | None:
     if (x := node.inputs[0]).node.op != "_Prefix":
         return None
     count, rest = cast(x.node.inputs[1], node.specs[0].dtype), x.shape[1:]
@@ -121,7 +122,7 @@ def measure(node: PlanNode) -> PlanTensor | None:
 
 
 @rewrite("Where")
-def compact(node: PlanNode) -> PlanTensor | None:
+def compact(node: PlanNode) -> Tensor | None:
     """Each true entry's position goes to its rank among them, and the others' to a row beyond the end."""
     (x,), islands = node.inputs, specializer().islands
     if x.dtype != bool_ or x.spec.rank != 1 or _opened(x)[0] is None:
@@ -137,7 +138,7 @@ def compact(node: PlanNode) -> PlanTensor | None:
 
 
 @rewrite("Range")
-def count_up(node: PlanNode) -> PlanTensor | None:
+def count_up(node: PlanNode) -> Tensor | None:
     start, limit, step = node.inputs
     if (start.value, step.value) != (0, 1) or limit.value is not None:
         return None
@@ -148,14 +149,14 @@ def count_up(node: PlanNode) -> PlanTensor | None:
 
 
 @rewrite("Select", "SelectV2")
-def spell_minimum(node: PlanNode) -> PlanTensor | None:
+def spell_minimum(node: PlanNode) -> Tensor | None:
     condition, t, e = node.inputs
     lesser = node.specs[0].shape == () and t.dtype == int32 and _operands(condition, "Greater") == [e, t]
     return ops.Minimum(t, e) if lesser else None
 
 
 @rewrite("Fill", when=has_open_shape)
-def fill_rows(node: PlanNode) -> PlanTensor | None:
+def fill_rows(node: PlanNode) -> Tensor | None:
     (dims, value), shape = node.inputs, node.specs[0].shape
     if not shape or shape[0] is not None or not (dims.spec.static and value.shape == ()):
         return None
@@ -164,7 +165,7 @@ def fill_rows(node: PlanNode) -> PlanTensor | None:
 
 
 @rewrite(*FORMULAS, *MOVES, *REDUCTIONS, "Select", "ZerosLike", "OnesLike", when=has_open_shape)
-def row_by_row(node: PlanNode) -> list[PlanTensor] | None:
+def row_by_row(node: PlanNode) -> list[Tensor] | None:
     """An op that keeps each row to itself, and cannot fail, may as well take the spare ones too."""
     if node.specs[0].static or not (lists := [x for x in node.inputs if _is_prefix(x)]):
         return None
@@ -196,7 +197,7 @@ def row_by_row(node: PlanNode) -> list[PlanTensor] | None:
 
 
 @rewrite(*REDUCTIONS, when=has_open_shape)
-def reduce_rows(node: PlanNode) -> PlanTensor | None:
+def reduce_rows(node: PlanNode) -> Tensor | None:
     x, axes = node.inputs
     if not _is_prefix(x) or axes.value is None or (axes.value % len(x.shape)).all():
         return None
@@ -204,7 +205,7 @@ def reduce_rows(node: PlanNode) -> PlanTensor | None:
 
 
 @rewrite("Slice", when=has_open_shape)
-def shorten(node: PlanNode) -> PlanTensor | None:
+def shorten(node: PlanNode) -> Tensor | None:
     (x, begin, size), shape = node.inputs, node.specs[0].shape
     if not shape or shape[0] is not None or None in shape[1:] or begin.value is None or begin.value[0]:
         return None
@@ -220,7 +221,7 @@ def shorten(node: PlanNode) -> PlanTensor | None:
 
 
 @rewrite("Gather", "GatherV2", when=has_open_shape)
-def gather_rows(node: PlanNode) -> PlanTensor | None:
+def gather_rows(node: PlanNode) -> Tensor | None:
     params, indices, *axis = node.inputs
     if not (_is_prefix(params) or _is_prefix(indices)) or node.attrs.get("batch_dims"):
         return None
@@ -242,7 +243,7 @@ def gather_rows(node: PlanNode) -> PlanTensor | None:
 
 
 @rewrite("ConcatV2", when=has_open_shape)
-def join_rows(node: PlanNode) -> PlanTensor | None:
+def join_rows(node: PlanNode) -> Tensor | None:
     """Each part is written whole, over the spare rows of the one before."""
     *parts, axis = node.inputs
     if not any(map(_is_prefix, parts)) or axis.value is None or axis.value % len(node.specs[0].dims):
@@ -262,7 +263,7 @@ def join_rows(node: PlanNode) -> PlanTensor | None:
 
 
 @rewrite("Pad")
-def pad_rows(node: PlanNode) -> PlanTensor | None:
+def pad_rows(node: PlanNode) -> Tensor | None:
     x, paddings = node.inputs
     if not _is_prefix(x) or paddings.spec.entries() != [0, None] + [0, 0] * (len(x.shape) - 1):
         return None
@@ -272,7 +273,7 @@ def pad_rows(node: PlanNode) -> PlanTensor | None:
 
 
 @rewrite("TopKV2")
-def rank_rows(node: PlanNode) -> list[PlanTensor] | None:
+def rank_rows(node: PlanNode) -> list[Tensor] | None:
     """The spare entries come last: they are the least possible, and ties go to the lower index."""
     x, k = node.inputs
     if not _is_prefix(x) or len(x.shape) != 1 or not (most := _bound(k)) or most > x.node.inputs[0].size:
@@ -284,7 +285,7 @@ def rank_rows(node: PlanNode) -> list[PlanTensor] | None:
 
 
 @rewrite("NonMaxSuppression", "NonMaxSuppressionV2", "NonMaxSuppressionV3", "NonMaxSuppressionV5")
-def suppress_rows(node: PlanNode) -> list[PlanTensor] | None:
+def suppress_rows(node: PlanNode) -> list[Tensor] | None:
     """A spare box has a score that is never enough."""
     boxes, scores, limit, *thresholds = node.inputs
     if not (_is_prefix(boxes) and _is_prefix(scores)) or node.attrs.get("pad_to_max_output_size"):

@@ -5,17 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tailrace.executor.planned import PlanNode, PlanTensor
+from tailrace.executor.planned import OUTERMOST, PlanNode, PlanTensor
 from tailrace.executor.routes import lower
 from tailrace.graph.apply import current
-from tailrace.graph.node import Block
 from tailrace.registry import Specs
 from tailrace.registry.kernels import Kernel
 
 if TYPE_CHECKING:
     from tailrace.executor.planner.memory import Memory, Operation
-
-_NOWHERE = Block()
 
 
 class Recipe:
@@ -62,4 +59,4 @@ class Recipe:
 
 
 def _stand_ins(specs: Specs) -> tuple[PlanTensor, ...]:
-    return PlanNode(_NOWHERE, None, "_Param", (), {}, tuple(specs)).complete()
+    return PlanNode(OUTERMOST, None, "_Param", (), {}, tuple(specs)).complete()

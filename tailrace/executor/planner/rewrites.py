@@ -11,6 +11,7 @@ from tailrace.executor.planned import PlanNode, PlanTensor
 from tailrace.executor.planner.rules import has_open_shape, rewrite, shrinks, specializer
 from tailrace.executor.routes import lower
 from tailrace.graph.apply import apply
+from tailrace.graph.node import Tensor
 from tailrace.graph.ops.primitives import broadcast, reshape, transpose, view
 from tailrace.kernels.context import Context, Variable
 from tailrace.registry import Specs
@@ -23,7 +24,7 @@ from tailrace.registry.spec import fits
 
 
 @rewrite("VarHandleOp")
-def find_variable(node: PlanNode) -> PlanTensor:
+def find_variable(node: PlanNode) -> Tensor:
     kernel: Any = find_kernel(node.op, "array", "cpu", None)
     context = Context(node.name, specializer().runtime.state)
     variable = kernel.function(**kernel.options(node.attrs, context=context))
@@ -31,7 +32,7 @@ def find_variable(node: PlanNode) -> PlanTensor:
 
 
 @rewrite("ReadVariableOp")
-def freeze_variable(node: PlanNode) -> PlanTensor | None:
+def freeze_variable(node: PlanNode) -> Tensor | None:
     """A variable is a constant until something assigns it."""
     runtime, variable, out = specializer().runtime, node.inputs[0].value, node.specs[0]
     if (
@@ -53,7 +54,7 @@ def read_before_gathering(node: PlanNode) -> Any:
 
 
 @rewrite("Minimum")
-def clamp_to_one_value(node: PlanNode) -> PlanTensor | None:
+def clamp_to_one_value(node: PlanNode) -> Tensor | None:
     """min(n, max(n, x)) is n. TensorFlow's ragged tensors count their rows that way."""
     bound, raised = node.inputs
     same = raised.node.op == "Maximum" and bound in raised.node.inputs and bound.shape == raised.shape == ()
@@ -61,7 +62,7 @@ def clamp_to_one_value(node: PlanNode) -> PlanTensor | None:
 
 
 @rewrite("_View")
-def compose_views(node: PlanNode) -> PlanTensor | None:
+def compose_views(node: PlanNode) -> Tensor | None:
     (x,), layout = node.inputs, node.attrs["layout"]
     if x.base is x:
         return None
@@ -70,7 +71,7 @@ def compose_views(node: PlanNode) -> PlanTensor | None:
 
 
 @rewrite(*[name for name, op in OPS.items() if op.formula and not op.stateful])
-def transpose_afterwards(node: PlanNode) -> PlanTensor | None:
+def transpose_afterwards(node: PlanNode) -> Tensor | None:
     """The work can then join whatever made its operand, and the transposition can cancel the next."""
     out, whole = node.specs[0], []
     for x in node.inputs:
@@ -93,7 +94,7 @@ def transpose_afterwards(node: PlanNode) -> PlanTensor | None:
 
 
 @rewrite("_View", when=shrinks)
-def compute_only_kept_rows(node: PlanNode) -> PlanTensor | None:
+def compute_only_kept_rows(node: PlanNode) -> Tensor | None:
     """A language model scores each word of a prompt, and then keeps the scores of the last."""
     (x,), layout = node.inputs, node.attrs["layout"]
     if not (layout.shape and 0 < 2 * layout.size <= x.size) or (product := _product_behind(x)) is None:
@@ -128,7 +129,7 @@ def _product_behind(x: PlanTensor) -> PlanNode | None:
 
 
 @rewrite("_Take")
-def take_at_known_place(node: PlanNode) -> PlanTensor | None:
+def take_at_known_place(node: PlanNode) -> Tensor | None:
     (x, shift), layout = node.inputs, node.attrs["layout"]
     return (
         None if shift.value is None else view(x, layout._replace(offset=layout.offset + shift.value.item()))
@@ -136,7 +137,7 @@ def take_at_known_place(node: PlanNode) -> PlanTensor | None:
 
 
 @rewrite("_Take")
-def take_from_view(node: PlanNode) -> PlanTensor | None:
+def take_from_view(node: PlanNode) -> Tensor | None:
     """The dense copy is a node of its own, so that it can leave a loop."""
     x, shift = node.inputs
     return None if x.layout.contiguous else apply("_Take", apply("_Copy", x), shift, **node.attrs)
@@ -149,12 +150,12 @@ def _is_by_one(inputs: Specs, outputs: Specs) -> bool:
 
 
 @rewrite("Mul", "RealDiv", when=_is_by_one)
-def times_one(node: PlanNode) -> PlanTensor:
+def times_one(node: PlanNode) -> Tensor:
     return node.inputs[0]
 
 
 @rewrite("_Conv", "_DepthwiseConv")
-def absorb_padding(node: PlanNode) -> PlanTensor | None:
+def absorb_padding(node: PlanNode) -> Tensor | None:
     """A convolution pads with zeros by itself."""
     x, filter = node.inputs
     padded = x.base.node

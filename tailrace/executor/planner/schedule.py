@@ -6,9 +6,8 @@ from collections.abc import Collection, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from tailrace.executor.planned import PlanNode, PlanTensor
+from tailrace.executor.planned import PlanBlock, PlanNode, PlanTensor
 from tailrace.executor.planner.fusion import Group
-from tailrace.graph.node import Block
 
 
 class Unit(NamedTuple):
@@ -28,10 +27,10 @@ class Unit(NamedTuple):
 
 
 class Schedule:
-    def __init__(self, block: Block, islands: Collection[PlanNode]) -> None:
+    def __init__(self, block: PlanBlock, islands: Collection[PlanNode]) -> None:
         self.block, self.islands = block, islands
         nodes = [node for node in block.nodes if node in islands or node.op != "_View"]
-        self.reads = {node: [x.base for x in (node.reads if node.blocks else node.inputs)] for node in nodes}
+        self.reads = {node: [x.base for x in node.reads] for node in nodes}
         self.readers: dict[PlanTensor, list[PlanNode | None]] = {x.base: [None] for x in block.results}
         for node, bases in self.reads.items():
             for base in bases:

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tailrace.executor.calls import as_error
-from tailrace.executor.planned import PlanNode, PlanTensor, bare_spec
+from tailrace.executor.planned import PlanBlock, PlanNode, PlanTensor, bare_spec
 from tailrace.executor.planner import control, folding
 from tailrace.executor.planner.keys import shaping_feeds
 from tailrace.executor.planner.memory import Memory, Operation
@@ -42,8 +42,8 @@ def specialize(source: Block, feeds: Sequence[Spec], memory: Memory, deadline: f
 class Specializer:
     def __init__(self, memory: Memory, given_up: set[Node], deadline: float | None) -> None:
         self.memory, self.runtime, self.deadline = memory, memory.runtime, deadline
-        self.root = Block()
-        self.islands: dict[Node, str] = {}  # the nodes that are left to array kernels, and why
+        self.root = PlanBlock()
+        self.islands: dict[PlanNode, str] = {}  # the nodes that are left to array kernels, and why
         self.shaping: set[int] = set()  # feeds whose values would have decided a shape or a branch
         self.bounds: dict[Tensor, int] = {}  # for each count of rows that depends on the data, its most
         self.tally: Counter[str] = Counter()
@@ -55,15 +55,15 @@ class Specializer:
         self.source: Any = None  # the node of the source that is being worked on
         self.open = [self.root]
         self._floor = 0  # the depth of the innermost branch, out of which nothing is hoisted
-        self._twins: dict[Any, tuple[Block, Outputs]] = {}
+        self._twins: dict[Any, tuple[PlanBlock, Outputs]] = {}
 
     def run(self, source: Block, feeds: Sequence[Spec]) -> None:
         token = current.set(self)
         try:
             params = [self.param(param.node, spec) for param, spec in zip(source.params, feeds)]
             known = [p if spec.value is None else self.constant(spec.value) for p, spec in zip(params, feeds)]
-            self.root.params, self.root.results = [*params], []
-            self.root.results += self.visit(source, known) or []
+            self.root.params = params
+            self.root.results = self.visit(source, known) or []
         finally:
             current.reset(token)
         _prune(self.root, kept := set[Node]())
@@ -213,8 +213,8 @@ class Specializer:
         return node.complete()
 
     @contextlib.contextmanager
-    def inner_block(self, branch: bool) -> Iterator[Block]:
-        block, floor = Block(self.open[-1]), self._floor
+    def inner_block(self, branch: bool) -> Iterator[PlanBlock]:
+        block, floor = PlanBlock(self.open[-1]), self._floor
         self.open.append(block)
         self._floor = block.depth if branch else floor
         try:
@@ -224,7 +224,7 @@ class Specializer:
             self._floor = floor
 
     @contextlib.contextmanager
-    def reopened(self, block: Block) -> Iterator[None]:
+    def reopened(self, block: PlanBlock) -> Iterator[None]:
         """Nodes go to an enclosing block, ahead of the loop or the branch that is being worked on."""
         inner = self.open, self._floor
         self.open, self._floor = self.open[: block.depth + 1], block.depth
@@ -234,7 +234,7 @@ class Specializer:
             self.open, self._floor = inner
 
 
-def _prune(block: Block, needed: set[Node]) -> None:
+def _prune(block: PlanBlock, needed: set[Node]) -> None:
     """Drops the nodes that neither a result nor an effect depends on."""
     needed.update(block.effects, [x.node for x in block.results])
     for node in reversed(block.nodes):

@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Collection, Iterable
 
+from tailrace.executor.planned import PlanTensor
 from tailrace.executor.planner.specialize import Specializer
 from tailrace.graph.node import Block, Node, Tensor
 from tailrace.registry.dtypes import FLOATS, HANDLES, PLAIN, resource, string
@@ -51,7 +52,7 @@ def split(source: Block, plan: Specializer) -> tuple[Block, Block] | None:
     return first, second
 
 
-def _shared(source: Block, values: dict[Tensor, Tensor]) -> Collection[Node]:
+def _shared(source: Block, values: dict[Tensor, PlanTensor]) -> Collection[Node]:
     """The nodes that either stage can compute for itself: constants, handles, and weights."""
     assigns = any(OPS[node.op].assigns for node in source.walk() if node.op in OPS)
     shared: set[Node] = set()
@@ -64,7 +65,7 @@ def _shared(source: Block, values: dict[Tensor, Tensor]) -> Collection[Node]:
     return shared
 
 
-def _sized_by_data(node: Node, values: dict[Tensor, Tensor]) -> bool:
+def _sized_by_data(node: Node, values: dict[Tensor, PlanTensor]) -> bool:
     """Whether the shapes of its outputs would stay open even if those of its inputs were known."""
     outputs = [values[x] for x in node.named_outputs if x in values]
     if node.blocks or all(x.spec.static for x in outputs):
@@ -81,7 +82,7 @@ def _sized_by_data(node: Node, values: dict[Tensor, Tensor]) -> bool:
     )
 
 
-def _is_network(node: Node, values: dict[Tensor, Tensor]) -> bool:
+def _is_network(node: Node, values: dict[Tensor, PlanTensor]) -> bool:
     """Whether it applies weights to something of an unknown shape."""
     reads = [values[x] for x in node.reads]
     weighted = node.blocks or any(x.value is not None and x.dtype in FLOATS and x.size > SMALL for x in reads)

@@ -16,7 +16,7 @@ from tailrace.executor.planner.dense import checked_row, rows_spec
 from tailrace.executor.planner.rules import rewrite, specializer
 from tailrace.graph.apply import apply, constant
 from tailrace.graph.apply import raw_ops as ops
-from tailrace.graph.node import Block
+from tailrace.graph.node import Block, Tensor
 from tailrace.graph.ops.primitives import zeros
 from tailrace.registry import Shape, Spec, op
 from tailrace.registry.dtypes import int32, int64
@@ -54,7 +54,7 @@ class DenseArray:
         with plan.reopened(block):
             return apply("_Cell", zeros(spec.dtype, spec.dims))
 
-    def place(self, indices: PlanTensor) -> tuple[PlanTensor, tuple[int, ...]] | None:
+    def place(self, indices: PlanTensor) -> tuple[Tensor, tuple[int, ...]] | None:
         """The first row that the indices name, and their shape. Several must be a constant range."""
         count = self.rows.shape[0]
         if indices.shape == ():
@@ -69,16 +69,16 @@ class DenseArray:
             return None
         return constant(0, int64), known.shape
 
-    def load(self, cell: PlanTensor, first: PlanTensor, outer: tuple[int, ...]) -> PlanTensor:
+    def load(self, cell: PlanTensor, first: Tensor, outer: tuple[int, ...]) -> PlanTensor:
         inner = cell.shape[1:]
         return apply("_Load", cell, first * math.prod(inner), layout=Layout.dense(outer + inner))
 
-    def store(self, cell: PlanTensor, first: PlanTensor, value: PlanTensor) -> None:
+    def store(self, cell: PlanTensor, first: Tensor, value: PlanTensor) -> None:
         apply("_Store", cell, value, first * math.prod(cell.shape[1:]), layout=Layout.dense(value.shape))
 
 
 @rewrite("TensorArrayV3")
-def create(node: PlanNode) -> tuple[PlanTensor, PlanTensor] | None:
+def create(node: PlanNode) -> tuple[Tensor, Tensor] | None:
     plan, handle = specializer(), node.specs[0]
     if node.origin in plan.given_up or not (handle.contents and handle.contents.length):
         return None
@@ -92,12 +92,12 @@ def _array(node: PlanNode) -> DenseArray | None:
 
 
 @rewrite("TensorArraySizeV3")
-def size(node: PlanNode) -> PlanTensor | None:
+def size(node: PlanNode) -> Tensor | None:
     return None if _array(node) is None else constant(node.specs[0].value)
 
 
 @rewrite("TensorArrayWriteV3", "TensorArrayScatterV3")
-def write(node: PlanNode) -> PlanTensor | None:
+def write(node: PlanNode) -> Tensor | None:
     _, indices, value, flow = node.inputs
     array, several = _array(node), node.op == "TensorArrayScatterV3"
     if array is None or not value.spec.static or not array.takes(value.shape[several:]):
@@ -113,7 +113,7 @@ def write(node: PlanNode) -> PlanTensor | None:
 
 
 @rewrite("TensorArrayReadV3", "TensorArrayGatherV3")
-def read(node: PlanNode) -> PlanTensor | None:
+def read(node: PlanNode) -> Tensor | None:
     array, out, several = _array(node), node.specs[0], node.op == "TensorArrayGatherV3"
     if array is None:
         return None

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from tailrace.graph.node import Tensor
 from tailrace.registry import DType, Ints, Spec, Specs, op
 from tailrace.registry.layout import Layout
 from tailrace.registry.neutral import neutral, zero
+
+T = TypeVar("T", bound=Tensor)
 
 
 @op("_View", types="T", rearranges=True)
@@ -114,22 +116,22 @@ def _pool(x: Spec, *, kind: str, window: Ints, strides: Ints, before: Ints, size
     return Spec(x.dtype, (x.dims[0], *size, x.dims[4]))
 
 
-def view(x: Tensor, layout: Layout) -> Tensor:
+def view(x: T, layout: Layout) -> T:
     """Start from `Layout.dense(x.shape)`. The planner composes views of views."""
     if layout.shape == x.shape and not layout.offset and layout.contiguous:
         return x
     return builder().add("_View", (x,), {"layout": layout})[0]  # the commonest node by far, so not `apply`
 
 
-def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
+def reshape(x: T, shape: Sequence[int]) -> T:
     return x if x.shape == tuple(shape) else view(x, Layout.dense(shape))
 
 
-def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
+def transpose(x: T, order: Sequence[int]) -> T:
     return view(x, Layout.dense(x.shape).transpose(order))
 
 
-def window(x: Tensor, axis: int, start: int, count: int, step: int = 1) -> Tensor:
+def window(x: T, axis: int, start: int, count: int, step: int = 1) -> T:
     return view(x, Layout.dense(x.shape).window(axis, start, count, step))
 
 
@@ -137,15 +139,15 @@ def prefix(x: Tensor, count: Tensor) -> Tensor:
     return apply("_Prefix", x, count)
 
 
-def broadcast(x: Tensor, shape: Sequence[int]) -> Tensor:
+def broadcast(x: T, shape: Sequence[int]) -> T:
     return x if x.shape == tuple(shape) else view(x, Layout.dense(x.shape).broadcast(shape))
 
 
-def filled(value: Any, dtype: DType, shape: Sequence[int]) -> Tensor:
+def filled(value: Any, dtype: DType, shape: Sequence[int]) -> Any:
     return broadcast(constant(np.array(value, dtype)), shape)
 
 
-def zeros(dtype: DType, shape: Sequence[int]) -> Tensor:
+def zeros(dtype: DType, shape: Sequence[int]) -> Any:
     return filled(zero(dtype), dtype, shape)
 
 
