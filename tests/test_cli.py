@@ -1,6 +1,7 @@
 import json
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import xml.dom.minidom
@@ -15,6 +16,7 @@ from PIL import Image
 import tailrace as tr
 from tailrace.cli import COMMANDS, main
 from tests.conftest import has_gpu
+from tests.model_files import MODELS
 
 ROOT = Path(__file__).parent.parent
 RANK = ROOT / "examples/rank.pbtxt"
@@ -135,6 +137,7 @@ BAD_FILES = {
     "in.json": (b'{"x": [1,\n 2 3]}', "line 2 column 4"),
     "twice.json": (b'{"x": 1, "x": 2}', "given twice"),
     "in.npy": (b"\x93NUMPY\x01", "cannot be read as NumPy arrays"),
+    "pointer.npy": (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
     "in.npz": (b"text", "another kind of file"),
 }
 
@@ -202,18 +205,25 @@ def test_large_results_are_summarised(cli):
     assert len(out) < 300
 
 
-@pytest.mark.parametrize(
-    "arguments",
-    [
-        ["run"],
-        ["nonsense"],
-        ["run", RANK, "--threads", "0"],
-        ["show", RANK, "--dot", "--svg"],
-        ["cache", "burn"],
-    ],
-)
+MISUSES = [["run"], ["fly"], ["run", RANK, "--threads", 0], ["show", RANK, "--dot", "--svg"], ["cache", "up"]]
+
+
+@pytest.mark.parametrize("arguments", MISUSES)
 def test_wrong_usage(cli, arguments):
     assert cli(*arguments).status == 2
+
+
+def test_a_node_without_an_output_is_named(cli):
+    with tr.Graph() as graph:
+        tr.Assert(True, [], name="sure")
+    graph.save("sure.pb")
+    said = cli("run", "sure.pb", "-o", "sure")
+    assert (said.status, said.err) == (1, "tailrace.FeedError: sure (Assert) has no output\n")
+
+
+def test_too_large_an_input_is_not_made_up(cli):
+    said = cli("bench", RANK, "--shape", f"scores={2**40},{2**40}")
+    assert (said.status, said.err.split(":")[0]) == (1, "tailrace.LimitError")
 
 
 def test_a_missing_input_is_named(cli):
@@ -280,12 +290,11 @@ def test_drawings_collapse_scopes_and_box_loops(cli):
     assert dot.count("peripheries=2") == 1
 
 
-@pytest.mark.parametrize(
-    "command", [["show"], ["run"], ["check", "-o", "absent"], ["bench", "--seconds", "0"]]
-)
+@pytest.mark.parametrize("command", [["show"], ["run"], ["freeze", "echo.pb"], ["bench", "--seconds", 0]])
 def test_names_stay_text(cli, command):
     said = cli(*command, echo("float32", [1], name=NASTY))
     assert "\x1b" not in said.out + said.err
+    assert "\\x1b[2J" in said.out + said.err
 
 
 UNSUPPORTED = """
@@ -300,29 +309,23 @@ node { name: "y" op: "Identity" input: "a" input: "^b" attr { key: "T" value { t
 def test_check(cli):
     Path("odd.pbtxt").write_text(UNSUPPORTED)
     said = cli("check", "odd.pbtxt", "--json")
-    assert (said.status, json.loads(said.out)["unsupported"]) == (
-        1,
-        {"Frobnicate": ["a"], "WriteFile": ["b"]},
-    )
+    assert said.status == 1
+    assert json.loads(said.out)["unsupported"] == {"Frobnicate": ["a"], "WriteFile": ["b"]}
     assert "refused" in cli("check", "odd.pbtxt").out
     assert cli("check", "odd.pbtxt", "-i", "y", "-o", "y").status == 0
-    assert cli("check", "odd.pbtxt", "-o", "n", "--device", "gpu", "--json").json["on_host"] == {
-        "StringLength": ["n"]
-    }
+    on_gpu = cli("check", "odd.pbtxt", "-o", "n", "--device", "gpu", "--json").json
+    assert on_gpu["on_host"] == {"StringLength": ["n"]}
 
 
 def test_bench(cli):
-    said = cli(
-        "bench", RANK, "--shape", "scores=4,100", "--seconds", 0, "--profile", "--trace", "t.json", "--json"
-    )
-    figures = said.json
+    profile = "bench", RANK, "--seconds", 0, "--profile"
+    said = cli(*profile, "--shape", "scores=4,100", "--trace", "t.json", "--json")
+    figures, spans = said.json, json.loads(Path("t.json").read_text())["traceEvents"]
     assert "float32[4, 100]" in said.err
     assert 0 < figures["warm"]["p50"] <= figures["warm"]["p99"]
     assert any("TopKV2" in step["work"] for step in figures["profile"])
-    assert {x["name"] for x in json.loads(Path("t.json").read_text())["traceEvents"]} == {
-        x["node"] for x in figures["profile"]
-    }
-    assert "costliest steps" in cli("bench", RANK, "--seconds", 0, "--profile").out
+    assert {span["name"] for span in spans} == {step["node"] for step in figures["profile"]}
+    assert "costliest steps" in cli(*profile).out
 
 
 @pytest.mark.parametrize("against", ["reference", pytest.param("tensorflow", marks=pytest.mark.tensorflow)])
@@ -336,6 +339,13 @@ def test_verify_names_the_first_node_that_differs(cli, against, scratch_registry
     said = cli("verify", "model.pb", "--against", against)
     assert said.status == 1
     assert "the first node that differs is culprit (Selu)" in said.out
+
+
+@pytest.mark.tensorflow
+def test_verify_gives_tensorflow_the_checkpoint_that_was_loaded(cli):
+    shutil.copytree(MODELS / "training", "training")
+    os.rename("training/model-7.meta", "training/graph.meta")
+    assert cli("verify", "training/graph.meta", "--against", "tensorflow", "--json").json["agrees"]
 
 
 def test_freeze(cli):
@@ -368,21 +378,13 @@ def test_plugins(tmp_path, how):
         (info / "METADATA").write_text("Name: smooth\nVersion: 1\n")
         (info / "entry_points.txt").write_text("[tailrace.plugins]\nsmooth = custom_op\n")
         flags = []
-    options = {
-        "cwd": tmp_path,
-        "env": os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [ROOT, example.parent, tmp_path]))},
-    }
-    subprocess.check_output([sys.executable, example, "smooth.pb"], **options)
-    run = [
-        sys.executable,
-        "-m",
-        "tailrace",
-        "run",
-        "smooth.pb",
-        "-i",
-        "x=[1, 2, 6, 3]",
-        "-i",
-        "window=2",
-        "--json",
-    ]
-    assert json.loads(subprocess.check_output(run + flags, **options)) == {"smooth": [1.5, 4, 4.5]}
+    paths = os.pathsep.join(map(str, [ROOT, example.parent, tmp_path]))
+
+    def python(*arguments):
+        environment = os.environ | {"PYTHONPATH": paths}
+        return subprocess.check_output([sys.executable, *arguments], cwd=tmp_path, env=environment)
+
+    python(example, "smooth.pb")
+    feeds = "-i", "x=[1, 2, 6, 3]", "-i", "window=2"
+    out = python("-m", "tailrace", "run", "smooth.pb", *feeds, "--json", *flags)
+    assert json.loads(out) == {"smooth": [1.5, 4, 4.5]}

@@ -120,6 +120,8 @@ def test_refusals_before_any_work(batch):
     assert "no file matches" in batch("*.parquet").err
     assert not os.path.exists("out")
     assert "did not write" in batch("a.npz", "--out", ".").err
+    Path("more/_tailrace.json").write_text("[1]")
+    assert "cannot use more" in batch("a.npz", "--out", "more").err
 
 
 def test_bad_shards_are_named_while_the_others_finish(batch):
@@ -136,8 +138,9 @@ def test_bad_shards_are_named_while_the_others_finish(batch):
         "misshapen": "must be float32[?, 2, 3]",
         "damaged": "Parquet",
         "null": "missing value",
+        "ragged": "lists of 1 and of 6",
+        "absent": "No such file",
     }
-    wanted |= {"ragged": "lists of 1 and of 6", "absent": "No such file"}
     assert (said.status, causes.keys()) == (1, wanted.keys())
     assert all(wanted[name] in causes[name] for name in wanted), causes
     assert sorted(os.listdir("out")) == ["_tailrace.json", "good.npz"]
@@ -198,17 +201,13 @@ def test_a_job_outlives_a_kill(tmp_path, monkeypatch, scratch_registry, victim):
         wait_for(lambda: not any(x.is_running() and x.status() != psutil.STATUS_ZOMBIE for x in family))
         out = subprocess.run(command, check=True, **options).stdout
     report = json.loads(out)
-    assert (report["done"] + report["skipped"], report["failed"], bool(report["skipped"])) == (
-        6,
-        {},
-        victim == "client",
-    )
+    assert (report["done"] + report["skipped"], report["failed"]) == (6, {})
+    assert bool(report["skipped"]) == (victim == "client")
     assert sorted(os.listdir("out")) == ["_tailrace.json", *shards]
     for name, x in shards.items():
         assert_allclose(np.load(f"out/{name}")["y"], alone(x), 1e-5)
-    assert {path.read_text() for path in Path().glob("loaded-*") if str(os.getpid()) not in path.name} == {
-        "x"
-    }
+    loads = {path.read_text() for path in Path().glob("loaded-*") if path.name != f"loaded-{os.getpid()}"}
+    assert loads == {"x"}  # once in each process
 
 
 def test_map_blocks(cluster):

@@ -1,14 +1,19 @@
 from __future__ import annotations
 
 import time
-from typing import Annotated
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tailrace.cli import options
+from tailrace.cli.model import chosen_outputs, open_model
 from tailrace.cli.output import complain, progress, say, say_json, time_text
 from tailrace.executor.cluster import require_extra
 from tailrace.registry.plugins import Plugin
+
+if TYPE_CHECKING:
+    from tailrace.executor.cluster.scoring import Outcome
 
 
 def batch(
@@ -50,41 +55,42 @@ def batch(
     if workers and scheduler:
         raise typer.BadParameter("--workers starts a local cluster, so it does not go with --scheduler")
     require_extra()
+    from tailrace.executor.cluster.job import Job
+    from tailrace.executor.cluster.scoring import Settings
+
+    graph = open_model(model, signature, tags, plugins)
+    names, kept = tuple(chosen_outputs(graph, outputs)), tuple(dict.fromkeys(keep or ()))
+    settings = Settings(names, kept, batch_size, device, precision)
+    job = Job(graph, [*map(Plugin.find, plugins or ())], settings, shards, out)
+    report = _followed(job.run(workers, scheduler, threads), len(job.shards))
+    if as_json:
+        say_json(report)
+    else:
+        done, skipped, failed, rows, seconds, _ = report.values()
+        counts = f"{done} shard(s) done, {skipped} already finished, {len(failed)} failed"
+        say(f"{counts}; {rows:,} rows in {time_text(seconds)}, {rows / seconds:,.0f} rows/s")
+    raise typer.Exit(1 if report["failed"] else 0)
+
+
+def _followed(outcomes: Iterable[Outcome], total: int) -> dict[str, Any]:
+    """Shows progress and failures as they come, and sums the job up."""
     from rich.progress import BarColumn, MofNCompleteColumn, TimeRemainingColumn
 
-    from tailrace.executor.cluster.job import Job, Settings
-
-    graph = options.open_model(model, signature, tags, plugins)
-    names = options.chosen_outputs(graph, outputs)
-    settings = Settings(tuple(names), tuple(dict.fromkeys(keep or ())), batch_size, device, precision)
-    job = Job(graph, [*map(Plugin.find, plugins or ())], settings, shards, out)
-    outcomes, rows, start = [], 0, time.perf_counter()
-    with progress(
-        BarColumn(), MofNCompleteColumn(), "shards, {task.description}", TimeRemainingColumn()
-    ) as bar:
-        task = bar.add_task("starting", total=len(job.shards))
-        for outcome in job.run(workers, scheduler, threads):
-            outcomes.append(outcome)
+    seen, rows, start = [], 0, time.perf_counter()
+    columns = BarColumn(), MofNCompleteColumn(), "shards, {task.description}", TimeRemainingColumn()
+    with progress(*columns) as bar:
+        task = bar.add_task("starting", total=total)
+        for outcome in outcomes:
+            seen.append(outcome)
             rows += outcome.rows
             bar.update(task, advance=1, description=f"{rows / (time.perf_counter() - start):,.0f} rows/s")
             if outcome.problem:
                 complain(f"{outcome.shard} failed: {outcome.problem}")
-    seconds, failed = time.perf_counter() - start, {x.shard: x.problem for x in outcomes if x.problem}
-    skipped = sum(x.skipped for x in outcomes)
-    done = len(outcomes) - skipped - len(failed)
-    if as_json:
-        peak = max([x.peak_memory for x in outcomes], default=0)
-        say_json(
-            {
-                "done": done,
-                "skipped": skipped,
-                "failed": failed,
-                "rows": rows,
-                "seconds": seconds,
-                "worker_memory": peak,
-            }
-        )
-    else:
-        counts = f"{done} shard(s) done, {skipped} already finished, {len(failed)} failed"
-        say(f"{counts}; {rows:,} rows in {time_text(seconds)}, {rows / seconds:,.0f} rows/s")
-    raise typer.Exit(1 if failed else 0)
+    return {
+        "done": sum(not (x.skipped or x.problem) for x in seen),
+        "skipped": sum(x.skipped for x in seen),
+        "failed": {x.shard: x.problem for x in seen if x.problem},
+        "rows": rows,
+        "seconds": time.perf_counter() - start,
+        "worker_memory": max(x.peak_memory for x in seen),
+    }

@@ -1,9 +1,9 @@
 from __future__ import annotations
 
 import json
-import posixpath
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Annotated, Any
 
 import numpy as np
@@ -11,8 +11,9 @@ import typer
 
 from tailrace.cli import options
 from tailrace.cli.inputs import read_feeds
-from tailrace.cli.needs import with_random_inputs
-from tailrace.cli.output import busy, say_json, size_text, table, time_text
+from tailrace.cli.made_up import made_up
+from tailrace.cli.model import chosen_outputs, open_model
+from tailrace.cli.output import busy, say_json, shared_scope, size_text, table, time_text
 from tailrace.executor import profile as profiling
 from tailrace.executor.session import Session
 from tailrace.graph.files.atomic import replacing
@@ -50,19 +51,31 @@ def bench(
       tailrace bench detector.pb -i photo.jpg --profile --trace trace.json
     """
     if (profile or trace) and not compile:
-        raise typer.BadParameter(
-            "--profile and --trace time the steps of a plan, which --no-compile does not make"
-        )
+        raise typer.BadParameter("--profile and --trace time a plan, which --no-compile does not make")
     start = time.perf_counter()
-    graph = options.open_model(model, signature, tags, plugins)
+    graph = open_model(model, signature, tags, plugins)
     session = Session(graph, device, threads, compile, precision=precision)
     loading = time.perf_counter() - start
-    names = options.chosen_outputs(graph, outputs)
-    feeds = with_random_inputs(graph, read_feeds(graph, inputs), names, shapes)
+    fetches, feeds = [*chosen_outputs(graph, outputs).values()], read_feeds(graph, inputs)
+    feeds |= made_up(graph, feeds, fetches, shapes)
+    report = _measured(partial(session.run, fetches, feeds), loading, seconds)
+    events = profiling.profile(session, fetches, feeds) if profile or trace else []
+    if trace:
+        with replacing(trace) as file:
+            file.write(_chrome_trace(events))
+    if profile:
+        report["profile"] = _costliest(events)
+    if as_json:
+        return say_json(report)
+    table(f"{model} on the {device.upper()}", _figure_rows(report))
+    if profile:
+        table("costliest steps: share, time, calls, node, work", _step_rows(report["profile"]))
 
+
+def _measured(run: Callable[[], Any], loading: float, seconds: float) -> dict[str, Any]:
     def timed() -> float:
         start = time.perf_counter()
-        session.run(names, feeds)
+        run()
         return time.perf_counter() - start
 
     with busy("running"):
@@ -71,70 +84,48 @@ def bench(
     end = time.perf_counter() + seconds
     while len(times) < LEAST_RUNS or time.perf_counter() < end:
         times.append(timed())
-    warm = dict(zip(PERCENTILES, np.percentile(times, list(PERCENTILES.values())).tolist()))
-    peak = profiling.peak_memory()
-    events = profiling.profile(session, names, feeds) if profile or trace else []
-    if trace:
-        with replacing(trace) as file:
-            file.write(_chrome_trace(events))
-    steps = _costliest(events) if profile else []
-    if as_json:
-        figures = {
-            "load": loading,
-            "first_run": first,
-            "cold": loading + first,
-            "warm": warm,
-            "runs": len(times),
-        }
-        return say_json(figures | {"peak_memory": peak} | ({"profile": steps} if profile else {}))
-    rows = [
-        (
-            "cold",
-            f"{time_text(loading + first)}: {time_text(loading)} to load, {time_text(first)} to answer",
-        ),
-        (
-            "warm",
-            ", ".join(f"{name} {time_text(t)}" for name, t in warm.items()) + f", over {len(times):,} runs",
-        ),
-        ("memory", f"{size_text(peak)} at the most, on the host"),
+    return {
+        "load": loading,
+        "first_run": first,
+        "cold": loading + first,
+        "warm": {name: np.percentile(times, share) for name, share in PERCENTILES.items()},
+        "runs": len(times),
+        "peak_memory": profiling.peak_memory(),
+    }
+
+
+def _figure_rows(report: dict[str, Any]) -> list[tuple[str, str]]:
+    cold, loading, first = (time_text(report[key]) for key in ("cold", "load", "first_run"))
+    warm = ", ".join(f"{name} {time_text(seconds)}" for name, seconds in report["warm"].items())
+    return [
+        ("cold", f"{cold}: {loading} to load, {first} to answer"),
+        ("warm", f"{warm}, over {report['runs']:,} runs"),
+        ("memory", f"{size_text(report['peak_memory'])} at the most, on the host"),
     ]
-    table(f"{model} on the {device.upper()}", rows)
-    if profile:
-        total = sum(step["seconds"] for step in steps) or 1
-        scope = len(posixpath.commonprefix([x["node"] for x in steps[:LISTED_STEPS]]).rpartition("/")[0])
-        listed = [
-            (
-                f"{x['seconds'] / total:6.1%}",
-                time_text(x["seconds"]),
-                x["calls"],
-                x["node"][scope + bool(scope) :],
-                x["work"],
-            )
-            for x in steps
-        ]
-        table("costliest steps: share, time, calls, node, work", listed[:LISTED_STEPS])
 
 
 def _costliest(events: Sequence[profiling.Event]) -> list[dict[str, Any]]:
-    steps: dict[tuple[str, str], dict[str, Any]] = {}
+    times: dict[tuple[str, str], list[float]] = {}
     for event in events:
-        step = steps.setdefault(event[:2], {"node": event.node, "work": event.work, "seconds": 0, "calls": 0})
-        step["seconds"] += event.seconds
-        step["calls"] += 1
-    return sorted(steps.values(), key=lambda step: -step["seconds"])
+        times.setdefault((event.node, event.work), []).append(event.seconds)
+    steps = sorted(times.items(), key=lambda step: -sum(step[1]))
+    return [{"node": node, "work": work, "seconds": sum(t), "calls": len(t)} for (node, work), t in steps]
+
+
+def _step_rows(steps: list[dict[str, Any]]) -> list[tuple[Any, ...]]:
+    """The scope that all the listed nodes share is left out."""
+    total, listed = sum(step["seconds"] for step in steps) or 1, steps[:LISTED_STEPS]
+    scope = len(shared_scope(step["node"] for step in listed))
+    return [
+        (f"{x['seconds'] / total:6.1%}", time_text(x["seconds"]), x["calls"], x["node"][scope:], x["work"])
+        for x in listed
+    ]
 
 
 def _chrome_trace(events: Sequence[profiling.Event]) -> bytes:
+    span = {"ph": "X", "pid": 0, "tid": 0}
     spans = [
-        {
-            "name": x.node,
-            "ph": "X",
-            "pid": 0,
-            "tid": 0,
-            "ts": x.start * 1e6,
-            "dur": x.seconds * 1e6,
-            "args": {"work": x.work},
-        }
+        span | {"name": x.node, "ts": x.start * 1e6, "dur": x.seconds * 1e6, "args": {"work": x.work}}
         for x in events
     ]
     return json.dumps({"traceEvents": spans}).encode()

@@ -1,12 +1,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import filterfalse
 from typing import Annotated, Any
 
 import typer
 
 from tailrace.cli import options
-from tailrace.cli.needs import needed_part
+from tailrace.cli.model import chosen_outputs, open_model
 from tailrace.cli.output import say, say_json, table
 from tailrace.executor.support import advice, runs_on, supported, unconditional
 from tailrace.graph.extract import extract
@@ -15,6 +16,7 @@ from tailrace.registry import Error, Spec
 from tailrace.registry.dtypes import unknown
 from tailrace.registry.ops import OPS
 
+ByOp = dict[str, list[Node]]
 Fed = Annotated[
     list[str] | None,
     typer.Option(
@@ -43,55 +45,49 @@ def check(
     """
     if (kind := device.partition(":")[0]) not in ("cpu", "gpu"):
         raise typer.BadParameter(f"there is no device {device!r}", param_hint="--device")
-    graph = options.open_model(model, signature, tags, plugins)
-    fed = [argument.partition("=")[0] for argument in inputs or ()]
-    blocks = (
-        needed_part(graph, fed, options.chosen_outputs(graph, outputs)),
-        extract(graph, (), (), graph.initializers),
-    )
-    nodes = [node for block in blocks for node in block.walk() if not node.op.startswith("Placeholder")]
+    graph = open_model(model, signature, tags, plugins)
+    fed = [graph.tensor(argument.partition("=")[0], fed=True) for argument in inputs or ()]
+    fetches = [*chosen_outputs(graph, outputs).values()]
+    blocks = extract(graph, fed, fetches), extract(graph, (), (), graph.initializers)
+    nodes = [node for block in blocks for node in block.walk() if not node.is_placeholder]
     certain = {node for block in blocks for node in unconditional(block)}
-    missing = [node for node in nodes if not supported(node)]
-    unsupported, in_branches = (
-        _by_op(x for x in missing if x in certain),
-        _by_op(x for x in missing if x not in certain),
-    )
-    invalid = {
-        node.name: cause
-        for node in nodes
-        if node in certain and supported(node) and (cause := _mistake(node))
+    runnable, missing = [*filter(supported, nodes)], [*filterfalse(supported, nodes)]
+    invalid = {node.name: cause for node in runnable if node in certain and (cause := _mistake(node))}
+    found = {
+        "unsupported": _by_op(node for node in missing if node in certain),
+        "unsupported_in_branches": _by_op(node for node in missing if node not in certain),
+        "on_host": _by_op(node for node in runnable if kind == "gpu" and not runs_on(node.origin, kind)),
     }
-    on_host = _by_op(
-        node for node in nodes if kind == "gpu" and supported(node) and not runs_on(node.origin, kind)
-    )
-    can_run = not (unsupported or invalid)
+    can_run = not (found["unsupported"] or invalid)
     if as_json:
-        lists = {"unsupported": unsupported, "unsupported_in_branches": in_branches, "on_host": on_host}
-        named = {
-            key: {op: [x.name for x in found] for op, found in ops.items()} for key, ops in lists.items()
-        }
-        say_json({"can_run": can_run, "invalid": invalid, **named})
+        names = {key: {op: [x.name for x in some] for op, some in ops.items()} for key, ops in found.items()}
+        say_json({"can_run": can_run, "invalid": invalid, **names})
     else:
-        sections: dict[str, list[Any]] = {
-            "unsupported": [(op, advice(op, found)) for op, found in unsupported.items()],
-            "invalid": list(invalid.items()),
-            "unsupported, but only in branches that may never be taken": [
-                (op, advice(op, found)) for op, found in in_branches.items()
-            ],
-            "on the host, with copies": [(op, len(found), found[0].name) for op, found in on_host.items()],
-        }
-        for title, rows in sections.items():
-            if rows:
-                table(title, rows)
-        say(
-            f"{model} {'can' if can_run else 'cannot'} run on the {kind.upper()}",
-            "green" if can_run else "red",
-        )
+        _say_findings(invalid, **found)
+        verb, colour = ("can", "green") if can_run else ("cannot", "red")
+        say(f"{model} {verb} run on the {kind.upper()}", colour)
     raise typer.Exit(0 if can_run else 1)
 
 
-def _by_op(nodes: Iterable[Node]) -> dict[str, list[Node]]:
-    found: dict[str, list[Node]] = {}
+def _say_findings(
+    invalid: dict[str, str], unsupported: ByOp, unsupported_in_branches: ByOp, on_host: ByOp
+) -> None:
+    def advised(missing: ByOp) -> list[tuple[str, str]]:
+        return [(op, advice(op, nodes)) for op, nodes in missing.items()]
+
+    sections: dict[str, list[Any]] = {
+        "unsupported": advised(unsupported),
+        "invalid": list(invalid.items()),
+        "unsupported, but only in branches that may never be taken": advised(unsupported_in_branches),
+        "on the host, with copies": [(op, len(nodes), nodes[0].name) for op, nodes in on_host.items()],
+    }
+    for title, rows in sections.items():
+        if rows:
+            table(title, rows)
+
+
+def _by_op(nodes: Iterable[Node]) -> ByOp:
+    found: ByOp = {}
     for node in nodes:
         found.setdefault(node.op, []).append(node)
     return found

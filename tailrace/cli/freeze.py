@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from tailrace.cli import options
-from tailrace.cli.needs import missing_inputs
+from tailrace.cli.model import chosen_outputs, missing_inputs, open_model
 from tailrace.cli.output import say_json, size_text, table
 
 
@@ -27,16 +27,16 @@ def freeze(
       tailrace freeze saved_model/ frozen.pb
       tailrace freeze training/model.meta frozen.pb -o logits
     """
-    graph = options.open_model(model, signature, tags, plugins)
-    names = options.chosen_outputs(graph, outputs)
+    graph = open_model(model, signature, tags, plugins)
+    fetches = chosen_outputs(graph, outputs)
     graph.save(out, outputs or None)
-    inputs = {name: x.name for name, x in missing_inputs(graph, (), names).items()}
-    results = {name: graph.tensor(name).name for name in names}
+    sides = {"input": missing_inputs(graph, (), fetches.values()), "output": fetches}
     if as_json:
-        return say_json({"path": out, "bytes": os.path.getsize(out), "inputs": inputs, "outputs": results})
+        names = {f"{side}s": {key: x.name for key, x in named.items()} for side, named in sides.items()}
+        return say_json({"path": out, "bytes": os.path.getsize(out), **names})
     rows = [
-        (side, new, f"for {old}" * (new != f"{old}:0" and new != old))
-        for side, named in (("input", inputs), ("output", results))
-        for old, new in named.items()
+        (side, x.name, "" if x.name in (key, f"{key}:0") else f"for {key}")
+        for side, named in sides.items()
+        for key, x in named.items()
     ]
     table(f"wrote {out}, {size_text(os.path.getsize(out))}", rows)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from tailrace.cli.output import complain
-from tailrace.registry import Spec
+from tailrace.registry import Dim, Spec
 from tailrace.registry.errors import FileError
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
@@ -18,13 +20,9 @@ def read_image(path: str, spec: Spec) -> np.ndarray:
         from PIL import Image, ImageOps
     except ImportError:
         raise FileError(f'reading {path} needs Pillow; install tailrace with its "images" extra') from None
-    shape = spec.shape or (None,) * 4
-    has_channels = len(shape) > 3 or (
-        len(shape) == 3 and (shape[-1] in MODES or shape[-1] is None or shape[0] in (3, 4))
-    )
-    dims = (None, None, *shape, *[1] * (not has_channels))[-3:]
-    planar = dims[2] not in MODES and dims[0] in MODES
-    height, width, channels = (*dims[1:], dims[0]) if planar else dims
+    order = _order(spec.shape or (None,) * 4)
+    declared = dict(zip(reversed(order), reversed(spec.shape or ())))
+    height, width, channels = declared.get("H"), declared.get("W"), declared.get("C") if "C" in order else 1
     try:
         with Image.open(path) as opened:
             image = ImageOps.exif_transpose(opened)
@@ -32,9 +30,8 @@ def read_image(path: str, spec: Spec) -> np.ndarray:
                 image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
             image = image.convert("RGBA")
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as problem:
-        raise FileError(
-            f"cannot read {path} as an image: {getattr(problem, 'strerror', None) or problem}"
-        ) from None
+        cause = getattr(problem, "strerror", None) or problem
+        raise FileError(f"cannot read {path} as an image: {cause}") from None
     if channels != 4:  # as it looks on a white page
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     image = image.convert(MODES.get(channels or 3, "RGB"))
@@ -42,5 +39,12 @@ def read_image(path: str, spec: Spec) -> np.ndarray:
         complain(f"note: {path} is resized from {image.width}x{image.height} to {size[0]}x{size[1]}")
         image = image.resize(size, Image.Resampling.BILINEAR)
     pixels = np.atleast_3d(np.asarray(image))
-    pixels = pixels.transpose(2, 0, 1) if planar else pixels if has_channels else pixels[..., 0]
+    pixels = pixels.transpose(["HWC".index(axis) for axis in order]) if "C" in order else pixels[..., 0]
     return pixels[None] if spec.shape is None else pixels
+
+
+def _order(shape: Sequence[Dim]) -> str:
+    """Which of the height, the width and the channels the last axes are."""
+    if len(shape) < 3 or (len(shape) == 3 and shape[-1] not in (*MODES, None) and shape[0] not in (3, 4)):
+        return "HW"
+    return "CHW" if shape[-1] not in MODES and shape[-3] in MODES else "HWC"

@@ -29,17 +29,12 @@ def ops(
     known = {entry.name: entry for entry in sorted(entries())}
     if name in REFUSED and name not in known:
         raise UnsupportedOpError(f"{name} is refused: {REFUSED[name]}")
-    found = (
-        [known[name]]
-        if name in known
-        else [x for x in known.values() if (name or "").lower() in x.name.lower()]
-    )
+    similar = [entry for entry in known.values() if (name or "").lower() in entry.name.lower()]
+    found = [known[name]] if name in known else similar
     if not found:
         raise UnsupportedOpError(f"no op is called {name}{suggestion(name or '', known)}")
     if as_json:
-        return say_json(
-            {x.name: {key: value for key, value in x._asdict().items() if key != "family"} for x in found}
-        )
+        return say_json({x.name: {k: v for k, v in x._asdict().items() if k != "family"} for x in found})
     if len(found) > 1:
         return table(f"{len(found)} ops", [(entry.name, entry.doc.split("\n")[0]) for entry in found])
     (entry,) = found

@@ -2,15 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Annotated, Literal
 
 import typer
-
-from tailrace.graph.files import load
-from tailrace.graph.graph import Graph
-from tailrace.registry.errors import FeedError
-from tailrace.registry.plugins import Plugin, load_plugins
 
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A .pb, .pbtxt or .meta file, or a SavedModel's folder.")
@@ -33,7 +27,7 @@ Outputs = Annotated[
 ]
 Shapes = Annotated[
     list[str] | None,
-    typer.Option("--shape", metavar="NAME=1,224,224,3", help="The shape of an input that is left to chance."),
+    typer.Option("--shape", metavar="NAME=1,224,224,3", help="The shape of an input that is made up."),
 ]
 Signature = Annotated[str | None, typer.Option(metavar="NAME", help="Which of a SavedModel's signatures.")]
 Tags = Annotated[
@@ -50,19 +44,3 @@ Threads = Annotated[
 Compile = Annotated[bool, typer.Option(help="Plan and compile, or run node by node.")]
 Precision = Annotated[Literal["float32", "tf32"], typer.Option(help="tf32 lets a GPU use its matrix units.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-
-
-def open_model(
-    path: str, signature: str | None, tags: list[str] | None, plugins: Iterable[str] | None
-) -> Graph:
-    load_plugins(map(Plugin.find, plugins or ()))
-    return load(path, signature, tags or None)
-
-
-def chosen_outputs(graph: Graph, names: list[str] | None) -> list[str]:
-    for name in names or ():
-        graph.tensor(name)
-    chosen = list(dict.fromkeys(names or graph.outputs))
-    if not chosen:
-        raise FeedError("the graph has no outputs of its own; name a tensor with -o")
-    return chosen

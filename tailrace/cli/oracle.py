@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from tailrace.graph.files.meta_graph import tagged
-from tailrace.graph.files.reading import located, read_message
+from tailrace.graph.files.meta_graph import Tags, tagged
+from tailrace.graph.files.reading import checkpoint_of, located, read_message
+from tailrace.graph.files.schema import Message
 from tailrace.graph.graph import Graph
 from tailrace.graph.node import Tensor
 from tailrace.registry import Error
@@ -19,29 +20,17 @@ from tailrace.registry import Error
 class TensorFlow:
     """The model as TensorFlow reads it from the user's own files, on the CPU."""
 
-    def __init__(self, path: str, tags: Sequence[str] | None = None) -> None:
+    def __init__(self, path: str, tags: Tags = None) -> None:
         os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
         import tensorflow.compat.v1 as tf
 
         tf.logging.set_verbosity(tf.logging.ERROR)
-        self.session = tf.Session(
-            graph=tf.Graph(), config=tf.ConfigProto(device_count={"GPU": 0}, allow_soft_placement=True)
-        )
-        message = read_message(file := located(path))
+        config = tf.ConfigProto(device_count={"GPU": 0}, allow_soft_placement=True)
+        self.session = tf.Session(graph=tf.Graph(), config=config)
+        message = read_message(file := os.path.abspath(located(path)))
         try:
             with self.session.graph.as_default():
-                if message.DESCRIPTOR.name == "GraphDef":
-                    graph_def = tf.GraphDef.FromString(message.SerializeToString())
-                    tf.import_graph_def(_without_shapes(graph_def), name="")
-                elif message.DESCRIPTOR.name == "SavedModel":
-                    tf.saved_model.load(
-                        self.session, list(tagged(message, tags).meta_info_def.tags), os.path.dirname(file)
-                    )
-                else:
-                    meta = tf.MetaGraphDef.FromString(message.SerializeToString())
-                    _without_shapes(meta.graph_def)
-                    if saver := tf.train.import_meta_graph(meta, clear_devices=True):
-                        saver.restore(self.session, os.path.splitext(file)[0])
+                _load(tf, self.session, file, message, tags or None)
         except Exception as problem:
             raise _failure("load the model", problem) from None
 
@@ -59,6 +48,19 @@ class TensorFlow:
             return self.session.run([x.name for x in fetches], given)
         except Exception as problem:
             raise _failure("run the model", problem) from None
+
+
+def _load(tf: Any, session: Any, file: str, message: Message, tags: Tags) -> None:
+    kind = message.DESCRIPTOR.name
+    if kind == "SavedModel":
+        tf.saved_model.load(session, list(tagged(message, tags).meta_info_def.tags), os.path.dirname(file))
+    elif kind == "GraphDef":
+        tf.import_graph_def(_without_shapes(tf.GraphDef.FromString(message.SerializeToString())), name="")
+    else:
+        meta, (folder, name) = tf.MetaGraphDef.FromString(message.SerializeToString()), os.path.split(file)
+        _without_shapes(meta.graph_def)
+        if saver := tf.train.import_meta_graph(meta, clear_devices=True):
+            saver.restore(session, os.path.join(folder, checkpoint_of(message, folder, name) or ""))
 
 
 def _without_shapes(graph_def: Any) -> Any:

@@ -6,6 +6,8 @@ import json
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
+from threading import Timer
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -39,10 +41,8 @@ def table(title: str, rows: Iterable[Sequence[object]]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells)]
     say(title, "bold")
     for row, texts in zip(given, cells):
-        padded = [
-            text.rjust(n) if isinstance(x, int) else text.ljust(n) for x, text, n in zip(row, texts, widths)
-        ]
-        say(f"  {'  '.join(padded)}".rstrip())
+        aligns = [">" if isinstance(x, int) else "<" for x in row]
+        say("".join(f"  {text:{align}{n}}" for text, align, n in zip(texts, aligns, widths)).rstrip())
 
 
 def say_json(value: Any) -> None:
@@ -59,6 +59,12 @@ def _plain(value: Any) -> Any:
     raise TypeError(type(value))
 
 
+def shared_scope(names: Iterable[str]) -> str:
+    """The name scope that all these nodes are in, with its last slash."""
+    levels = zip(*[name.split("/")[:-1] for name in names])
+    return "".join(f"{parts[0]}/" for parts in takewhile(lambda parts: len(set(parts)) == 1, levels))
+
+
 def size_text(nbytes: float) -> str:
     from rich.filesize import decimal
 
@@ -66,13 +72,9 @@ def size_text(nbytes: float) -> str:
 
 
 def time_text(seconds: float) -> str:
-    return (
-        f"{seconds:.2f} s"
-        if seconds >= 1
-        else f"{seconds * 1e3:.2f} ms"
-        if seconds >= 1e-3
-        else f"{seconds * 1e6:.1f} us"
-    )
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.1f} us"
 
 
 def progress(*columns: Any) -> Progress:
@@ -88,11 +90,10 @@ def progress(*columns: Any) -> Progress:
 
 @contextmanager
 def busy(doing: str) -> Iterator[None]:
+    """A spinner, if the work takes long and someone is watching."""
     if not sys.stderr.isatty():
         yield
         return
-    from threading import Timer
-
     from rich.progress import SpinnerColumn, TimeElapsedColumn
 
     display = progress(SpinnerColumn(), "{task.description}", TimeElapsedColumn())

@@ -7,13 +7,18 @@ import typer
 
 from tailrace.cli import options
 from tailrace.cli.inputs import read_feeds
-from tailrace.cli.needs import expect_inputs
+from tailrace.cli.model import chosen_outputs, inputs_among, open_model
 from tailrace.cli.output import busy, say, say_json
 from tailrace.executor.session import Session
+from tailrace.executor.support import unconditional
+from tailrace.graph.extract import extract
 from tailrace.graph.files.atomic import replacing
 from tailrace.graph.files.npz import write_arrays
+from tailrace.graph.graph import Graph
+from tailrace.graph.node import Tensor
 from tailrace.registry import Spec
-from tailrace.registry.dtypes import FLOATS, REALS, widened
+from tailrace.registry.dtypes import REALS, widened
+from tailrace.registry.errors import FeedError
 
 SHOWN_ELEMENTS = 200  # a larger result is summarised
 
@@ -43,16 +48,15 @@ def run(
       tailrace run detector.pb -i image_tensor=photo.jpg -o detection_boxes --json
       tailrace run saved_model/ -i inputs.npz --save results.npz --device gpu
     """
-    graph = options.open_model(model, signature, tags, plugins)
+    graph = open_model(model, signature, tags, plugins)
     session = Session(graph, device, threads, compile, precision=precision)
-    names, feeds = options.chosen_outputs(graph, outputs), read_feeds(graph, inputs)
-    expect_inputs(graph, feeds, names)
+    fetches, feeds = chosen_outputs(graph, outputs), read_feeds(graph, inputs)
+    _expect_inputs(graph, [*feeds], [*fetches.values()])
     if explain:
-        plan = session.explain(names, feeds)
+        plan = session.explain(fetches, feeds)
         return say_json({"plan": plan}) if as_json else say(plan)
     with busy("running"):
-        fetched = dict(zip(names, session.run(names, feeds, timeout=timeout)))
-    results = {name: value for name, value in fetched.items() if value is not None}
+        results = session.run(fetches, feeds, timeout=timeout)
     if save is not None:
         with replacing(save) as file:
             write_arrays(file, results)
@@ -64,20 +68,27 @@ def run(
             say(_elements(value))
 
 
+def _expect_inputs(graph: Graph, fed: list[Tensor], outputs: list[Tensor]) -> None:
+    """An input that only a branch needs may be left out."""
+    if missing := inputs_among(graph, unconditional(extract(graph, fed, outputs))):
+        subject = "an input needs" if len(missing) == 1 else "these inputs need"
+        error = FeedError(f"{subject} a value: add -i NAME=VALUE")
+        error.details = [(name, str(tensor.spec)) for name, tensor in missing.items()]
+        raise error
+
+
 def _elements(value: np.ndarray) -> str:
-    text: Any = {"object": lambda x: repr(x.decode(errors="backslashreplace"))}
-    wide = value.astype(widened(value.dtype))
-    return np.array2string(wide, 110, 6, threshold=SHOWN_ELEMENTS, formatter=text)
+    texts: Any = {"object": lambda x: repr(x.decode(errors="backslashreplace"))}
+    wide = value.astype(widened(value.dtype), copy=False)
+    return np.array2string(wide, max_line_width=110, precision=6, threshold=SHOWN_ELEMENTS, formatter=texts)
 
 
 def _statistics(value: np.ndarray) -> str:
     if value.size <= SHOWN_ELEMENTS or value.dtype not in REALS:
         return ""
-    wide = value.astype(widened(value.dtype), copy=False)
-    finite = wide[np.isfinite(wide)] if value.dtype in FLOATS else wide
-    facts = (
-        [f"min {finite.min():.6g}", f"mean {finite.mean(dtype=float):.6g}", f"max {finite.max():.6g}"]
-        if finite.size
-        else []
-    )
-    return "  " + ", ".join(facts + [f"{value.size - finite.size:,} not finite"] * (finite.size < value.size))
+    finite, facts = value[np.isfinite(value)].astype(widened(value.dtype)), []
+    if finite.size:
+        facts.append(f"min {finite.min():.6g}, mean {finite.mean(dtype=float):.6g}, max {finite.max():.6g}")
+    if finite.size < value.size:
+        facts.append(f"{value.size - finite.size:,} not finite")
+    return "  " + ", ".join(facts)

@@ -4,15 +4,19 @@ import shlex
 import sys
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import nullcontext
+from itertools import zip_longest
 from typing import Annotated, Any
 
 import typer
 
 from tailrace.cli import drawing, options
-from tailrace.cli.needs import missing_inputs
-from tailrace.cli.output import say, say_json, size_text, table
+from tailrace.cli.boxes import collapsed
+from tailrace.cli.model import missing_inputs, open_model
+from tailrace.cli.output import say_json, size_text, table
 from tailrace.graph.files.atomic import replacing
 from tailrace.graph.graph import Graph
+from tailrace.graph.ops.variables import resource_name
 from tailrace.registry import Spec
 from tailrace.registry.dtypes import FLOATS, dtype_name, string
 
@@ -40,55 +44,42 @@ def show(
     """
     if dot + svg + as_json > 1 or (out and not (dot or svg)):
         raise typer.BadParameter("choose one of --dot, --svg and --json; OUT goes with the first two")
-    from tailrace.graph.files.reading import read_signatures  # and with it protobuf
+    from tailrace.graph.files.meta_graph import DEFAULT_SIGNATURE  # these import protobuf
+    from tailrace.graph.files.reading import read_signatures
 
     declared = read_signatures(model, tags or None)
-    shown = signature or (None if "serving_default" in declared else next(iter(declared), None))
-    graph = options.open_model(model, shown, tags, plugins)
+    shown = signature or (None if DEFAULT_SIGNATURE in declared else next(iter(declared), None))
+    graph = open_model(model, shown, tags, plugins)
     if dot or svg:
-        picture = (drawing.dot if dot else drawing.svg)(drawing.collapsed(graph, boxes)).encode()
-        if out is None:
-            sys.stdout.buffer.write(picture)
-        else:
-            with replacing(out) as file:
-                file.write(picture)
+        picture = (drawing.dot if dot else drawing.svg)(collapsed(graph, boxes)).encode()
+        with nullcontext(sys.stdout.buffer) if out is None else replacing(out) as file:
+            file.write(picture)
         return
-    inputs, outputs = ({name: x.spec for name, x in side.items()} for side in (graph.inputs, graph.outputs))
-    counts = dict(
-        Counter(
-            node.op for node in graph.nodes.values() if node not in graph.internal or node.blocks
-        ).most_common()
-    )
-    weights = _weights(graph)
-    flags: list[tuple[str, Any]] = [
-        ("--signature", shown),
-        *[("--tag", tag) for tag in tags or ()],
-        *[("--plugin", x) for x in plugins or ()],
-    ]
-    command = _command(graph, [model, *[word for flag in flags if flag[1] for word in flag]])
+    flags = {"--signature": [shown] if shown else [], "--tag": tags, "--plugin": plugins}
+    command = _command(graph, model, flags)
+    counts = Counter(node.op for node in graph.nodes.values() if node not in graph.internal or node.blocks)
+    ops, weights = dict(counts.most_common()), _weights(graph)
+    ends = [{name: x.spec for name, x in side.items()} for side in (graph.inputs, graph.outputs)]
     if as_json:
-        sides = {
-            name: {"inputs": _described(a), "outputs": _described(b)} for name, (a, b) in declared.items()
-        }
-        facts = {"inputs": _described(inputs), "outputs": _described(outputs), "signatures": sides}
-        return say_json(facts | {"ops": counts, "weights": weights, "command": command})
+        signatures = {name: _described(*sides) for name, sides in declared.items()}
+        facts = {"signatures": signatures, "ops": ops, "weights": weights, "command": command}
+        return say_json(_described(*ends) | facts)
     for name, (takes, gives) in declared.items():
         table(f"signature {name}", _rows("input", takes) + _rows("output", gives))
     if not declared:
-        defaults = {name for name, x in graph.inputs.items() if x.node.op == "PlaceholderWithDefault"}
-        inputs = {name + " (optional)" * (name in defaults): spec for name, spec in inputs.items()}
-        table(
-            "likely inputs and outputs (there is no signature)",
-            _rows("input", inputs) + _rows("output", outputs),
-        )
-    cells: list[Any] = [cell for op, count in counts.items() for cell in (count, op)]
-    cells += [""] * (-len(cells) % (2 * OPS_TO_A_LINE))
-    lines = [cells[start : start + 2 * OPS_TO_A_LINE] for start in range(0, len(cells), 2 * OPS_TO_A_LINE)]
-    table(f"{sum(counts.values()):,} nodes of {len(counts)} ops", lines)
-    numbers, tensors, size = weights["parameters"], weights["tensors"], size_text(weights["bytes"])
-    table("weights", [[f"{numbers:,} numbers in {tensors:,} tensors, {size}"]])
-    say("to run it", "bold")
-    say(f"  {command}")
+        optional = {name for name, x in graph.inputs.items() if x.node.op == "PlaceholderWithDefault"}
+        takes = {f"{name} (optional)" if name in optional else name: spec for name, spec in ends[0].items()}
+        title = "signature" if graph.signature else "likely inputs and outputs (there is no signature)"
+        table(title, _rows("input", takes) + _rows("output", ends[1]))
+    table(f"{counts.total():,} nodes of {len(ops)} ops", _in_columns(ops))
+    size = size_text(weights["bytes"])
+    table("weights", [[f"{weights['parameters']:,} numbers in {weights['tensors']:,} tensors, {size}"]])
+    table("to run it", [[command]])
+
+
+def _in_columns(ops: dict[str, int]) -> list[tuple[Any, ...]]:
+    cells = iter([cell for op, count in ops.items() for cell in (count, op)])
+    return list(zip_longest(*[cells] * (2 * OPS_TO_A_LINE), fillvalue=""))
 
 
 def _rows(side: str, specs: Mapping[str, Spec]) -> list[tuple[str, str, str]]:
@@ -97,16 +88,19 @@ def _rows(side: str, specs: Mapping[str, Spec]) -> list[tuple[str, str, str]]:
     return rows[:LISTED_TENSORS] + [(side, f"and {more} more; see --json", "")] * (more > 0)
 
 
-def _described(specs: Mapping[str, Spec]) -> dict[str, Any]:
-    return {name: {"dtype": dtype_name(spec.dtype), "shape": spec.shape} for name, spec in specs.items()}
+def _described(inputs: Mapping[str, Spec], outputs: Mapping[str, Spec]) -> dict[str, Any]:
+    return {
+        side: {name: {"dtype": dtype_name(spec.dtype), "shape": spec.shape} for name, spec in specs.items()}
+        for side, specs in (("inputs", inputs), ("outputs", outputs))
+    }
 
 
 def _weights(graph: Graph) -> dict[str, int]:
     """Variables, and constants of several floats. No value is read."""
-    found = {}
+    found: dict[str | int, Spec] = {}
     for node in graph.nodes.values():
         if node.op == "VarHandleOp":
-            found[node.attrs["shared_name"] or node.name] = Spec(node.attrs["dtype"], node.attrs["shape"])
+            found[resource_name(node)] = Spec(node.attrs["dtype"], node.attrs["shape"])
         elif node.op == "Const" and node.output().dtype in FLOATS and node.output().size > 1:
             found[id(node.attrs["value"])] = node.output().spec
     specs = found.values()
@@ -117,10 +111,11 @@ def _weights(graph: Graph) -> dict[str, int]:
     }
 
 
-def _command(graph: Graph, words: list[str]) -> str:
-    for name, tensor in missing_inputs(graph, (), graph.outputs).items():
-        words += "-i", f"{name}={_example(name, tensor.spec)}"
-    return shlex.join(["tailrace", "run", *words])
+def _command(graph: Graph, model: str, flags: Mapping[str, list[str] | None]) -> str:
+    needed = missing_inputs(graph, (), graph.outputs.values())
+    given = {**flags, "-i": [f"{name}={_example(name, x.spec)}" for name, x in needed.items()]}
+    words = [word for flag, values in given.items() for value in values or () for word in (flag, value)]
+    return shlex.join(["tailrace", "run", model, *words])
 
 
 def _example(name: str, spec: Spec) -> str:

@@ -18,7 +18,7 @@ GRADIENTS = re.compile(r"(^|/)(gradients|gradient_tape)(_\d+)?/")
 
 def likely_inputs(root: Block) -> list[Node]:
     training = for_training(root)
-    return [node for node in root.nodes if node.op.startswith("Placeholder") and node not in training]
+    return [node for node in root.nodes if node.is_placeholder and node not in training]
 
 
 def likely_outputs(root: Block, internal: set[Node]) -> list[Node]:
@@ -31,7 +31,7 @@ def likely_outputs(root: Block, internal: set[Node]) -> list[Node]:
         if node not in training:
             sources = _needs(node)
             used.update(sources)
-            if node.op.startswith("Placeholder") or not driven.isdisjoint(sources):
+            if node.is_placeholder or not driven.isdisjoint(sources):
                 driven.add(node)
             opened = (node.op in SWITCHES) - (node.op == "Merge")
             depth[node] = max((depth.get(source, 0) for source in sources), default=0) + opened

@@ -36,7 +36,7 @@ class Liveness:
     def _wait_for(self, node: Node) -> None:
         if node in self._awaited or node.op == "_Param":
             return
-        if node.op.startswith("Placeholder") and node.output() in self.fed:
+        if node.is_placeholder and node.output() in self.fed:
             return
         self._awaited.add(node)
         self._run(node)

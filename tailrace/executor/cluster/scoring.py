@@ -6,20 +6,18 @@ import hashlib
 import io
 import json
 import math
-import posixpath
-import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from typing import IO, Any, NamedTuple
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 import fsspec
 import numpy as np
 
 from tailrace.executor.calls import as_error
 from tailrace.executor.cluster.shards import Format, format_of
+from tailrace.executor.cluster.storage import file_system, writing
 from tailrace.executor.profile import peak_memory
 from tailrace.executor.session import Session
-from tailrace.graph.files.atomic import DRAFT, replacing
 from tailrace.registry import Spec
 from tailrace.registry.errors import FeedError, FileError, ShapeError
 
@@ -52,7 +50,8 @@ def score(session: Session, settings: Settings, shard: str, target: str) -> Outc
 
 def _score(session: Session, settings: Settings, shard: str, target: str) -> int | None:
     """The number of rows, or None if the results are there already."""
-    form, (files, path) = format_of(shard), fsspec.url_to_fs(shard)
+    form, (files, path) = format_of(shard), file_system(shard)
+    # A store tells a file's version without reading it. If that has changed, the content may not have.
     source, earlier = {"shard": shard, "version": files.ukey(path)}, _earlier_source(form, target)
     if earlier and source.items() <= earlier.items():
         return None
@@ -62,33 +61,32 @@ def _score(session: Session, settings: Settings, shard: str, target: str) -> int
         return None
     if earlier and earlier["shard"] != shard:
         raise FileError(f"{target} holds the results of another shard of that name, {earlier['shard']}")
-    inputs = {alias: x for name, x in session.graph.inputs.items() for alias in (name, x.name)}
+
+    inputs = {alias: x.spec for name, x in session.graph.inputs.items() for alias in (name, x.name)}
     columns, names = form.read(io.BytesIO(content), {*inputs, *settings.keep})
     del content
     for name in settings.keep:
         if name not in columns:
             raise FeedError(f"it has no column {name!r} to keep; it has {', '.join(names)}")
-    feeds = {
-        name: _as_declared(form.array(name, x), inputs[name].spec)
-        for name, x in columns.items()
-        if name in inputs
-    }
-    counts = {name: len(x) for name, x in columns.items() if not isinstance(x, np.ndarray) or x.ndim}
-    if not any(name in counts for name in feeds):
-        raise FeedError(
-            f"it has the columns {', '.join(names)},"
-            f" but the model's inputs are {', '.join(session.graph.inputs)}"
-        )
-    if len(set(counts.values())) > 1:
-        raise FeedError(
-            f"its columns differ in length: {', '.join(f'{name} has {n}' for name, n in counts.items())}"
-        )
-    results = _in_batches(session, settings, feeds, rows := max(counts.values()))
+    arrays = {name: form.array(name, column) for name, column in columns.items() if name in inputs}
+    feeds = {name: _as_declared(array, inputs[name]) for name, array in arrays.items()}
+    if not any(x.ndim for x in feeds.values()):
+        wanted = ", ".join(session.graph.inputs)
+        raise FeedError(f"it has the columns {', '.join(names)}, but the model's inputs are {wanted}")
+    kept = {name: columns[name] for name in settings.keep}
+    results = _in_batches(session, settings, feeds, rows := _length(columns))
     with writing(target) as file:
-        form.write(
-            file, {name: columns[name] for name in settings.keep}, results, json.dumps(source).encode()
-        )
+        form.write(file, kept | results, json.dumps(source).encode())
     return rows
+
+
+def _length(columns: Mapping[str, Any]) -> int:
+    """An array of rank 0 has none, and goes to every batch."""
+    lengths = {name: len(column) for name, column in columns.items() if getattr(column, "ndim", 1)}
+    if len(set(lengths.values())) > 1:
+        listed = ", ".join(f"{name} has {length}" for name, length in lengths.items())
+        raise FeedError(f"its columns differ in length: {listed}")
+    return max(lengths.values())
 
 
 def _earlier_source(form: Format, target: str) -> dict[str, str] | None:
@@ -127,17 +125,3 @@ def _in_batches(
                 )
             results[name][part] = value
     return results
-
-
-@contextmanager
-def writing(url: str) -> Iterator[IO[bytes]]:
-    """A file that appears whole or not at all, wherever it is stored."""
-    files, path = fsspec.url_to_fs(url)
-    if "file" in files.protocol:
-        with replacing(path) as file:
-            yield file
-        return
-    draft = posixpath.join(posixpath.dirname(path), DRAFT + uuid.uuid4().hex)
-    with files.open(draft, "wb") as file:
-        yield file
-    files.mv(draft, path)

@@ -26,9 +26,8 @@ class Format(Protocol):
 
     def array(self, name: str, column: Any) -> np.ndarray: ...
 
-    def write(
-        self, file: IO[bytes], kept: Mapping[str, Any], results: Mapping[str, np.ndarray], note: bytes
-    ) -> None: ...
+    def write(self, file: IO[bytes], columns: Mapping[str, Any], note: bytes) -> None:
+        """Each column is an array, or one that `read` gave."""
 
     def note(self, file: IO[bytes]) -> bytes: ...
 
@@ -43,10 +42,8 @@ class Npz:
     def array(self, name: str, column: Any) -> np.ndarray:
         return column
 
-    def write(
-        self, file: IO[bytes], kept: Mapping[str, Any], results: Mapping[str, np.ndarray], note: bytes
-    ) -> None:
-        write_arrays(file, {**kept, **results}, note)
+    def write(self, file: IO[bytes], columns: Mapping[str, Any], note: bytes) -> None:
+        write_arrays(file, columns, note)
 
     def note(self, file: IO[bytes]) -> bytes:
         return zipfile.ZipFile(file).comment
@@ -72,19 +69,15 @@ class Parquet:
             elif hasattr(values, "value_lengths"):
                 lengths = np.unique(values.value_lengths()).tolist() or [getattr(values.type, "list_size", 0)]
                 if len(lengths) > 1:
-                    raise FileError(
-                        f"column {name} has lists of {lengths[0]} and of {lengths[-1]} values;"
-                        " pad them to one length"
-                    )
+                    sizes = f"{lengths[0]} and of {lengths[-1]}"
+                    raise FileError(f"column {name} has lists of {sizes} values; pad them to one length")
                 values, shape = values.flatten(), [*shape, *lengths]
             else:
                 return values.to_numpy(zero_copy_only=False).reshape(shape)
 
-    def write(
-        self, file: IO[bytes], kept: Mapping[str, Any], results: Mapping[str, np.ndarray], note: bytes
-    ) -> None:
-        columns = {**kept, **{name: _column(name, array) for name, array in results.items()}}
-        pq.write_table(pa.table(columns, metadata={MARK: note}), file)
+    def write(self, file: IO[bytes], columns: Mapping[str, Any], note: bytes) -> None:
+        own = {name: _column(name, x) if isinstance(x, np.ndarray) else x for name, x in columns.items()}
+        pq.write_table(pa.table(own, metadata={MARK: note}), file)
 
     def note(self, file: IO[bytes]) -> bytes:
         return pq.read_schema(file).metadata[MARK]

@@ -30,7 +30,7 @@ def read_model(path: str, signature: str | None, tags: Tags) -> Graph:
             prefix = SAVED_VARIABLES if meta.HasField("saver_def") else None
             return read_meta_graph(meta, signature, folder, prefix)
         if kind == "MetaGraphDef":
-            return read_meta_graph(message, signature, folder, _checkpoint_of(message, folder, name))
+            return read_meta_graph(message, signature, folder, checkpoint_of(message, folder, name))
         if signature is not None:
             raise FileError(f'there is no signature "{signature}": a GraphDef has none')
         graph = read_graph(message)
@@ -86,7 +86,7 @@ def _latest(folder: str) -> str | None:
         return re.split(r"[/\\]", parse_text(stream.read(), "CheckpointState").model_checkpoint_path)[-1]
 
 
-def _checkpoint_of(meta: Message, folder: str, name: str) -> str | None:
+def checkpoint_of(meta: Message, folder: str, name: str) -> str | None:
     """The checkpoint named like a `.meta` file, or else the latest in its folder."""
     prefix = os.path.splitext(name)[0]
     if os.path.exists(os.path.join(folder, f"{prefix}.index")):
