@@ -20,6 +20,8 @@ from tailrace.kernels.cpu.device import CpuDevice
 from tailrace.kernels.native import Device, Workspace
 from tailrace.registry.errors import DeviceError, LimitError, Timeout
 
+KEPT_TEMPORARIES = 4 << 20  # bytes: see `_keep_temporaries`
+
 
 def open_device(name: str, threads: int | None, precision: str) -> Device:
     if name == "cpu":
@@ -45,6 +47,7 @@ class Runtime:
         self.all_mutable = False  # a plan assigns a variable, and which one is not known
         self.closed = False
         _runtimes.add(self)
+        _keep_temporaries()
         if compile or device.kind == "gpu":
             device.enable_native()
 
@@ -98,6 +101,15 @@ class Runtime:
     def forget_plans(self) -> None:
         for stage in list(self.stages):
             stage.forget_plans()
+
+
+def _keep_temporaries() -> None:
+    """Stops array kernels from faulting in the same pages on every run.
+
+    glibc hands free memory back to the system once it exceeds twice the largest block yet freed. This
+    block is never touched, so it costs nothing.
+    """
+    np.empty(KEPT_TEMPORARIES, np.uint8)
 
 
 def check_deadline(deadline: float | None) -> None:

@@ -5,8 +5,8 @@ Three of these take lists of different lengths. Each has one list of inputs here
 
 from __future__ import annotations
 
-from tailrace.graph.ops.rules import checked, expect_dtype, expect_rank
-from tailrace.graph.ops.sparse import PARTS, extent
+from tailrace.graph.ops.rules import checked, dims_of, expect_dtype, expect_rank
+from tailrace.graph.ops.sparse import PARTS, dense_shape_of, extent
 from tailrace.registry import DType, DTypes, ShapeError, Shapes, Spec, Specs, op
 from tailrace.registry.dtypes import float32, int64, string
 from tailrace.registry.spec import merge_shapes
@@ -55,7 +55,7 @@ def parse_v2(
     return [
         *[Spec(int64, (None, rank))] * num_sparse,
         *(Spec(dtype, (None,)) for dtype in sparse_types),
-        *[Spec(int64, (rank,))] * num_sparse,
+        *[dense_shape_of(batch[0] if batch else None, rank)] * num_sparse,
         *(Spec(default.dtype, shape) for default, shape in zip(dense_defaults, shapes)),
         *(Spec(dtype, (None,)) for dtype in ragged_value_types),
         *(Spec(expect_dtype(dtype, "a split type"), (None,)) for dtype in ragged_split_types),
@@ -98,7 +98,10 @@ def _crossed(inputs: Specs, sparse: int, dense: int, dtype: DType) -> Specs:
         expect_rank(matrix, "a dense column", 2)
     for part in inputs:
         expect_dtype(part.dtype, "a column", [int64, string])
-    return Spec(int64, (None, 2)), Spec(dtype, (None,)), Spec(int64, (2,))
+    counts = [(shape.entries() or [None])[0] for shape in inputs[2 * sparse : 3 * sparse]]
+    counts += [dims_of(matrix, 2)[0] for matrix in inputs[3 * sparse :]]
+    rows = next((count for count in counts if count is not None and count >= 0), None)
+    return Spec(int64, (None, 2)), Spec(dtype, (None,)), dense_shape_of(rows, 2)
 
 
 @op("SparseCross", types="*_types", outputs=PARTS)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from tailrace.graph.ops.ragged import histogram
 from tailrace.graph.ops.rules import (
     MAX_RANK,
@@ -29,6 +31,13 @@ def extent(indices: Spec, values: Spec | None, shape: Spec) -> tuple[Dim, Dim]:
         (entries,) = merge_shapes((entries,), values.shape, "the numbers of indices and of values") or (None,)
     (rank,) = merge_shapes((rank,), shape.shape, "the ranks of the indices and of the shape") or (None,)
     return entries, rank
+
+
+def dense_shape_of(rows: Dim, rank: Dim) -> Spec:
+    """The shape of a sparse tensor, of which only the first size may be known ahead."""
+    if rank is None or not 0 < rank <= MAX_RANK:
+        return Spec(int64, (rank,))
+    return Spec.of_entries(int64, np.array([rows, *[None] * (rank - 1)], object))
 
 
 def _parts(entries: Dim, rank: Dim, values: Spec) -> list[Spec]:

@@ -17,6 +17,7 @@ from tailrace.graph.ops.rules import (
     expect_rank,
     integers,
 )
+from tailrace.graph.ops.sparse import dense_shape_of
 from tailrace.registry import DType, Ints, ShapeError, Spec, Specs, op
 from tailrace.registry.dtypes import (
     INDICES,
@@ -41,8 +42,7 @@ MAX_WIDTH = 1 << 16  # of an n-gram or a formatted number, so that a small graph
 def _tokens(input: Spec, separator: Spec) -> Specs:
     expect_rank(input, "input", 1)
     expect_rank(separator, "the separator", 0)
-    shape = np.array([input.size, None], object)
-    return Spec(int64, (None, 2)), Spec(string, (None,)), Spec.of_entries(int64, shape)
+    return Spec(int64, (None, 2)), Spec(string, (None,)), dense_shape_of(input.size, 2)
 
 
 @op("StringSplit", types="string string", outputs=SPARSE)
@@ -74,9 +74,10 @@ def ngrams(
     expect_rank(data_splits, "data_splits", 1)
     if not all(0 < width <= MAX_WIDTH for width in ngram_widths) or pad_width > MAX_WIDTH:
         raise ShapeError(f"ngram_widths and pad_width must be at most {MAX_WIDTH}, and the widths positive")
-    return Spec(string, (None,)), Spec(
-        expect_dtype(data_splits.dtype, "data_splits"), dims_of(data_splits, 1)
-    )
+    dtype, (length,) = expect_dtype(data_splits.dtype, "data_splits"), dims_of(data_splits, 1)
+    # The splits of a lone row are its bounds, of which the first is known.
+    splits = Spec(dtype, (length,), partial=np.array([0, None]) if length == 2 else None)
+    return Spec(string, (None,)), splits
 
 
 @op("StringToHashBucketFast", types="string")

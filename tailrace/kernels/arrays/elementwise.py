@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any
 
 import numpy as np
@@ -64,10 +63,9 @@ math_of = functools.cache(ArrayMath)
 
 def elementwise(name: str, *operands: Array, xp: Any, specs: Specs, **attrs: Any) -> Array:
     out = specs[0]
-    size = math.prod(out.dims)
-    if not size:  # no element is computed, so none can fail
+    if not out.size:  # no element is computed, so none can fail
         return xp.empty(out.shape, out.dtype)
-    if size > BLOCK and xp is np:
+    if out.size > BLOCK and xp is np:
         return _in_blocks(name, operands, attrs, out)
     return compute(math_of(xp), name, attrs, operands, out.dtype)
 
@@ -106,7 +104,8 @@ def equality(name: str, x: Array, y: Array, *, xp: Any, specs: Specs) -> Array:
         # Padding is the one empty bytes object again and again, which its address alone gives away.
         flat = x.ravel()
         differs = np.frombuffer(flat.data, np.uintp) != id(y.item())
-        differs[differs] = flat[differs] != y
+        (others,) = differs.nonzero()
+        differs[others] = flat[others].astype(bool)
         return (differs if name == "NotEqual" else ~differs).reshape(x.shape)
     return elementwise(name, x, y, xp=xp, specs=specs)
 

@@ -54,9 +54,11 @@ def _features(serialized: np.ndarray) -> list[Features]:
 
 
 def _column(examples: list[Features], key: bytes, dtype: DType, absent: Any = ()) -> list[Any]:
+    kind = LISTS[dtype]
+
     def values(feature: Any) -> Any:
-        if feature is not None and feature.HasField(LISTS[dtype]):
-            return getattr(feature, LISTS[dtype]).value
+        if feature is not None and ((found := getattr(feature, kind).value[:]) or feature.HasField(kind)):
+            return found
         if feature is not None and feature.ListFields():
             raise Error(f"the feature {key!r} does not hold {dtype_name(dtype)} values")
         if absent is None:

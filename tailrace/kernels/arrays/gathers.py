@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -20,25 +19,19 @@ def gather(
 ) -> Array:
     if not specs[0].size:
         return xp.empty(specs[0].shape, params.dtype)
+    if xp is np and not batch_dims:
+        primitives.check_indices(indices, params.shape[axis])
+        return params.take(indices, axis)
     batch, axis = math.prod(indices.shape[:batch_dims]), axis % params.ndim
     x = params.reshape(batch, -1, params.shape[axis], math.prod(params.shape[axis + 1 :]))
     return primitives.gather(x, indices.reshape(batch, -1), xp=xp).reshape(specs[0].shape)
-
-
-def _row_numbers(xp: Any, indices: Array, sizes: Sequence[int]) -> Array:
-    """A vector with the place in C order of each row of coordinates, which are checked."""
-    places = xp.zeros(indices.shape[:-1], np.int64)
-    for axis, n in enumerate(sizes):
-        primitives.check_indices(indices[..., axis], n)
-        places = places * n + indices[..., axis]
-    return places.ravel()
 
 
 @kernel("GatherNd")
 def gather_nd(params: Array, indices: Array, *, xp: Any, specs: Specs) -> Array:
     leading = params.shape[: indices.shape[-1]]
     table = params.reshape(math.prod(leading), *params.shape[len(leading) :])
-    return table.take(_row_numbers(xp, indices, leading), axis=0).reshape(specs[0].shape)
+    return table.take(primitives.row_numbers(xp, indices, leading), axis=0).reshape(specs[0].shape)
 
 
 def tensor_scatter(kind: str, tensor: Array, indices: Array, updates: Array) -> Array:
@@ -46,7 +39,7 @@ def tensor_scatter(kind: str, tensor: Array, indices: Array, updates: Array) -> 
         return tensor
     indices = indices[:, None] if indices.ndim == 1 else indices
     leading = tensor.shape[: indices.shape[-1]]
-    places, table = _row_numbers(np, indices, leading), tensor.reshape(math.prod(leading), -1)
+    places, table = primitives.row_numbers(np, indices, leading), tensor.reshape(math.prod(leading), -1)
     return primitives.scatter(table, places, updates.reshape(len(places), -1), kind=kind).reshape(
         tensor.shape
     )

@@ -13,10 +13,12 @@ from tailrace.registry.dtypes import int64, uint64
 
 Words = Any  # an array of uint64, one for each string
 
-K0, K1, K2 = 0xC3A5C85C97CB3127, 0xB492B66FBE98F273, 0x9AE16A3B2F90404F
+# As arrays, which NumPy need not convert for each use.
+K0, K1, K2 = (np.array(k, uint64) for k in (0xC3A5C85C97CB3127, 0xB492B66FBE98F273, 0x9AE16A3B2F90404F))
+MIXED_BITS = np.array(47, uint64)
 MURMUR_MULTIPLIER, MURMUR_SEED = 0xC6A4A7935BD1E995, 0xDECAFCAFFE
 SIP_STATE = 0x736F6D6570736575, 0x646F72616E646F6D, 0x6C7967656E657261, 0x7465646279746573
-FARM_LIMITS = [0, 3, 7, 16, 32, 64]  # the longest string of each of FarmHash's short forms
+FARM_LIMITS = np.array([0, 3, 7, 16, 32, 64])  # the longest string of each of FarmHash's short forms
 
 
 class Texts:
@@ -56,7 +58,7 @@ def _right(x: Words, bits: int) -> Words:
 
 
 def _mix(x: Words) -> Words:
-    return x ^ (x >> 47)
+    return x ^ (x >> MIXED_BITS)
 
 
 def _pair(u: Words, v: Words, factor: Words) -> Words:
@@ -119,7 +121,7 @@ def _farm_long(blocks: int, text: Texts) -> Words:
 def fingerprint(strings: np.ndarray) -> Words:
     """FarmHash's Fingerprint64 of each string, in a flat array."""
     texts, short = Texts.of(strings), len(FARM_LIMITS)
-    kinds = np.searchsorted(FARM_LIMITS, texts.lengths) + np.maximum((texts.lengths - 1) // 64 - 1, 0)
+    kinds = FARM_LIMITS.searchsorted(texts.lengths) + np.maximum((texts.lengths - 1) // 64 - 1, 0)
     hashes = np.empty(len(kinds), uint64)
     for kind, places, text in texts.grouped(kinds):
         hashes[places] = _farm_short(kind, text) if kind < short else _farm_long(kind - short + 1, text)

@@ -8,35 +8,27 @@ from typing import Any
 
 import numpy as np
 
-from tailrace.kernels.arrays.primitives import check_indices
+from tailrace.kernels.arrays.primitives import all_within, check_indices, descends
 from tailrace.registry import DType, Error, ShapeError, Specs, Strs, kernel
 from tailrace.registry.dtypes import int32, int64
 
 
 def splits_of(lengths: Any, dtype: DType = int64) -> np.ndarray:
     splits = np.zeros(len(lengths) + 1, dtype)
-    np.cumsum(lengths, dtype=dtype, out=splits[1:])
+    np.add.accumulate(lengths, dtype=dtype, out=splits[1:])
     return splits
 
 
 def lengths_of(splits: np.ndarray, total: int) -> np.ndarray:
-    lengths = splits[1:].astype(int64) - splits[:-1]
-    if (
-        splits.ndim != 1
-        or not splits.size
-        or splits[0]
-        or splits[-1] != total
-        or (lengths < 0).any()
-        or splits.min() < 0
-    ):
+    if splits.ndim != 1 or not splits.size or splits[0] or splits[-1] != total or descends(splits):
         raise Error(f"the row splits must rise from 0 to {total}, the number of items that they divide")
-    return lengths
+    return (splits[1:] - splits[:-1]).astype(int64, copy=False)
 
 
 def coordinates(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The row of each item, and its place in that row."""
     rows = np.arange(len(lengths)).repeat(lengths)
-    return rows, np.arange(len(rows)) - (lengths.cumsum() - lengths)[rows]
+    return rows, np.arange(len(rows)) - splits_of(lengths)[rows]
 
 
 def _nested(levels: Sequence[np.ndarray]) -> tuple[list[np.ndarray], list[int]]:
@@ -60,7 +52,7 @@ def _partition_levels(kinds: Strs, partitions: Sequence[np.ndarray], total: int)
             continue
         if kind == "ROW_SPLITS":
             levels.append(lengths_of(partition, partition[-1]))
-        elif (partition[1:] < partition[:-1]).any():
+        elif descends(partition):
             raise Error("the row ids must not decrease")
         else:
             check_indices(partition, rows)
@@ -153,7 +145,7 @@ def histogram(
 @kernel("Bincount", device="cpu", dtypes=[int32, int64], const_inputs=("size",))
 def count_rows(values: np.ndarray, size: int, weights: np.ndarray) -> np.ndarray:
     """How every ragged tensor finds the lengths of its rows."""
-    if weights.size or not values.size or values.min() < 0 or values.max() >= size:
+    if weights.size or not all_within(values, size):
         return histogram(np.zeros(values.shape, int64), values, weights, (1, size), False)[0]
     return np.bincount(values.ravel(), minlength=size).astype(weights.dtype)
 

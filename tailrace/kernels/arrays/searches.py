@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tailrace.kernels.arrays.primitives import check_indices
+from tailrace.kernels.arrays.primitives import check_indices, coordinates_at, run_starts
 from tailrace.registry import Array, DType, Error, Floats, Specs, kernel
 from tailrace.registry.dtypes import float32, float64, int32, string, widened
 
@@ -16,7 +16,10 @@ from tailrace.registry.dtypes import float32, float64, int32, string, widened
 def where(x: Array, *, xp: Any) -> Array:
     if not x.ndim:
         return xp.empty((int(bool(x)), 0), np.int64)
-    return xp.stack(x.astype(bool, copy=False).nonzero(), axis=1)
+    found = x.astype(bool, copy=False)
+    if xp is np:  # NumPy searches a vector ten times as fast as a matrix
+        return coordinates_at(found.ravel().nonzero()[0], x.shape)
+    return xp.stack(found.nonzero(), axis=1)
 
 
 def _first_places(xp: Any, rows: Array) -> Array:
@@ -26,9 +29,7 @@ def _first_places(xp: Any, rows: Array) -> Array:
         return xp.array([seen.setdefault(tuple(row), i) for i, row in enumerate(rows.tolist())], np.int64)
     values = rows[:, 0].astype(widened(rows.dtype), copy=False)
     order = xp.argsort(values, kind="stable")
-    ordered, fresh = values[order], xp.ones(len(values), bool)
-    fresh[1:] = ordered[1:] != ordered[:-1]
-    first = xp.empty_like(order)
+    fresh, first = run_starts(xp, values[order]), xp.empty_like(order)
     first[order] = order[fresh][fresh.cumsum() - 1]
     return first
 
@@ -36,12 +37,12 @@ def _first_places(xp: Any, rows: Array) -> Array:
 @kernel("UniqueV2", "UniqueWithCountsV2", const_inputs=("axis",))
 @kernel("Unique", "UniqueWithCounts")
 def unique(x: Array, axis: list[int] | None = None, *, out_idx: DType, xp: Any, specs: Specs) -> list[Array]:
-    along = axis[0] if axis else 0
-    slices = xp.moveaxis(x, along, 0)
+    along = axis[0] % x.ndim if axis else 0
+    slices = x.swapaxes(along, 0)
     first = _first_places(xp, slices.reshape(len(slices), math.prod(slices.shape[1:])))
     new = first == xp.arange(len(first))
     places = (new.cumsum() - 1)[first]
-    results = [xp.moveaxis(slices[new], 0, along), places.astype(out_idx)]
+    results = [slices[new].swapaxes(0, along), places.astype(out_idx)]
     if len(specs) == 3:
         results.append((xp.bincount(places) if len(places) else places).astype(out_idx))
     return results

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tailrace.kernels.arrays.elementwise import math_of
-from tailrace.kernels.arrays.primitives import UFUNCS, check_indices, zeros
+from tailrace.kernels.arrays.primitives import UFUNCS, check_indices, descends, run_starts, zeros
 from tailrace.registry import Array, Error, kernel
 from tailrace.registry.dtypes import INTEGERS, widened
 
@@ -31,16 +31,16 @@ def reduce_segments(xp: Any, kind: str, data: Array, ids: Array, count: int) -> 
     """Row i of `count` is the Sum, Mean, Prod, Max or Min of the rows whose id is i. The ids must ascend."""
     out = xp.full((count, math.prod(data.shape[1:])), kind == "Prod", data.dtype)
     if len(ids):
-        if (ids[1:] < ids[:-1]).any():
+        if descends(ids):
             raise Error("the segment ids are not in ascending order")
         check_indices(ids, count)
-        edges = xp.flatnonzero(xp.diff(ids.astype(np.int64), prepend=-1, append=count))
+        (starts,) = run_starts(xp, ids).nonzero()
         rows = data.reshape(len(ids), out.shape[1]).astype(widened(data.dtype), copy=False)
-        totals = _run_totals(xp, "Sum" if kind == "Mean" else kind, rows, ids, edges[:-1])
+        totals = _run_totals(xp, "Sum" if kind == "Mean" else kind, rows, ids, starts)
         if kind == "Mean":
-            sizes = xp.diff(edges)[:, None]
+            sizes = xp.diff(starts, append=len(ids))[:, None]
             totals = math_of(xp).quotient(totals, sizes) if data.dtype in INTEGERS else totals / sizes
-        out[ids[edges[:-1]]] = totals.astype(data.dtype, copy=False)
+        out[ids[starts]] = totals.astype(data.dtype, copy=False)
     return out.reshape(count, *data.shape[1:])
 
 

@@ -4,27 +4,25 @@ from __future__ import annotations
 
 import math
 from functools import partial
+from itertools import pairwise
 
 import numpy as np
 
-from tailrace.kernels.arrays.primitives import check_indices
-from tailrace.kernels.arrays.ragged import histogram
+from tailrace.kernels.arrays.primitives import check_indices, coordinates_at, descends, row_numbers, scatter
+from tailrace.kernels.arrays.ragged import histogram, splits_of
 from tailrace.registry import Error, ShapeError, Specs, kernel
 from tailrace.registry.dtypes import int64, widened
 
 Parts = tuple[np.ndarray, ...]
 PRODUCT_ADVANTAGE = 16  # terms of a matrix product in the time of one scattered addition, at the least
+LONG_SEGMENT = 2048  # elements: from here on, a call for each segment beats scattering them all
 
 
 def _flat(indices: np.ndarray, shape: list[int]) -> np.ndarray:
     """The place of each entry in row-major order."""
     if min(shape, default=0) < 0 or math.prod(shape) >= 2**63:
         raise ShapeError(f"{shape} is not a possible shape")
-    places = np.zeros(len(indices), int64)
-    for column, size in zip(indices.T, shape):
-        check_indices(column, size)
-        places = places * size + column
-    return places
+    return row_numbers(np, indices, shape)
 
 
 def _ordered(indices: np.ndarray, values: np.ndarray) -> Parts:
@@ -53,16 +51,15 @@ def to_dense(
 def fill_empty_rows(indices: np.ndarray, values: np.ndarray, shape: np.ndarray, default: np.ndarray) -> Parts:
     rows = indices[:, 0]
     check_indices(rows, shape[0])
-    empty = np.ones(shape[0], bool)
-    empty[rows] = False
-    if not empty.any() and (rows[1:] >= rows[:-1]).all():
+    empty = np.bincount(rows, minlength=shape[0]) == 0
+    (missing,) = empty.nonzero()
+    if not (len(missing) or descends(rows)):
         return indices, values, empty, np.arange(len(rows))
-    added = np.zeros((empty.sum(), len(shape)), int64)
-    added[:, 0] = empty.nonzero()[0]
-    indices = np.concatenate([indices, added])
-    values = np.concatenate([values, np.broadcast_to(default, len(added))])
+    added = np.zeros((len(missing), len(shape)), int64)
+    added[:, 0] = missing
+    indices, values = np.concatenate([indices, added]), np.concatenate([values, default.repeat(len(added))])
     order = indices[:, 0].argsort(kind="stable")
-    return indices[order], values[order], empty, order.argsort()[: len(rows)]
+    return indices.take(order, 0), values[order], empty, order.argsort(kind="stable")[: len(rows)]
 
 
 @kernel("SparseReshape", device="cpu")
@@ -74,10 +71,7 @@ def reshape(indices: np.ndarray, old_shape: np.ndarray, new_shape: np.ndarray) -
         raise ShapeError(f"a sparse tensor of the shape {old} cannot take the shape {new_shape.tolist()}")
     if new == old:
         return indices, old_shape
-    places, result = _flat(indices, old), np.empty((len(indices), len(new)), int64)
-    for axis in reversed(range(len(new))):
-        places, result[:, axis] = divmod(places, new[axis])
-    return result, np.array(new, int64)
+    return coordinates_at(_flat(indices, old), new), np.array(new, int64)
 
 
 @kernel("SparseReorder", device="cpu")
@@ -113,21 +107,9 @@ def slice_(
     return moved[kept], values[kept], np.minimum(size, np.maximum(shape - start, 0))
 
 
-def _sum_rows(
-    data: np.ndarray, rows: np.ndarray, targets: np.ndarray, count: int, weights: np.ndarray | None
-) -> np.ndarray:
-    """Adds row `rows[i]` of a matrix, times `weights[i]`, to row `targets[i]` of `count` rows of zeros."""
-    dtype = widened(data.dtype)
-    # Where rows are used many times each, one product with their total weights beats gathering them.
-    # A weight of zero would not hide an unused row that is not finite.
-    if dtype.kind == "f" and count * len(data) <= PRODUCT_ADVANTAGE * len(rows) and np.isfinite(data).all():
-        totals = np.bincount(targets.astype(int64, copy=False) * len(data) + rows, weights, count * len(data))
-        return totals.reshape(count, len(data)).astype(dtype) @ data.astype(dtype, copy=False)
-    sums, width = np.zeros(count * data.shape[1], dtype), data.shape[1]
-    terms = data[rows].astype(dtype, copy=False)
-    places = targets.astype(int64)[:, None] * width + np.arange(width)
-    np.add.at(sums, places.ravel(), (terms if weights is None else terms * weights[:, None]).ravel())
-    return sums.reshape(count, width)
+def _sum_rows(terms: np.ndarray, targets: np.ndarray, count: int) -> np.ndarray:
+    """Adds each row of a matrix to row `targets[i]` of `count` rows of zeros."""
+    return scatter(np.zeros((count, terms.shape[1]), terms.dtype), targets, terms, kind="Sum")
 
 
 @kernel("SparseTensorDenseMatMul", device="cpu", const_inputs=("a_shape",))
@@ -144,7 +126,14 @@ def matmul(
     targets, rows = indices.T[:: -1 if adjoint_a else 1]
     weights = values.astype(widened(values.dtype))
     weights, b = weights.conj() if adjoint_a else weights, b.T.conj() if adjoint_b else b
-    return _sum_rows(b, rows, targets, shape[adjoint_a], weights).astype(values.dtype, copy=False)
+    count, b = shape[adjoint_a], b.astype(weights.dtype, copy=False)
+    # A zero would not hide an unused row of b that is not finite.
+    if b.dtype.kind == "f" and math.prod(shape) <= PRODUCT_ADVANTAGE * len(rows) and np.isfinite(b).all():
+        a = np.bincount(targets.astype(int64) * len(b) + rows, weights, count * len(b))
+        product = a.reshape(count, len(b)).astype(b.dtype) @ b
+    else:
+        product = _sum_rows(b[rows] * weights[:, None], targets, count)
+    return product.astype(values.dtype, copy=False)
 
 
 @kernel("SparseBincount", device="cpu", const_inputs=("dense_shape", "size"))
@@ -168,13 +157,19 @@ def _segments(
 ) -> np.ndarray:
     if count is None:
         count = int(ids[-1]) + 1 if ids.size else 0
-    if (ids[1:] < ids[:-1]).any():
+    if descends(ids):
         raise Error("the segment ids must not decrease")
-    check_indices(ids[:: max(len(ids) - 1, 1)], count)
+    check_indices(ids, count)
     check_indices(indices, len(data))
-    sums = _sum_rows(data.reshape(len(data), math.prod(data.shape[1:])), indices, ids, count, None)
+    table, dtype = data.reshape(len(data), math.prod(data.shape[1:])), widened(data.dtype)
+    sizes = np.bincount(ids, minlength=count)
+    if 0 < count * LONG_SEGMENT <= len(ids) * table.shape[1]:
+        parts = (table.take(indices[start:stop], 0) for start, stop in pairwise(splits_of(sizes).tolist()))
+        sums = np.array([np.add.reduce(part, 0, dtype) for part in parts])
+    else:
+        sums = _sum_rows(table.take(indices, 0).astype(dtype, copy=False), ids, count)
     if kind != "Sum":
-        sizes = np.diff(ids.searchsorted(np.arange(count + 1, dtype=ids.dtype))).clip(1).astype(sums.dtype)
+        sizes = np.maximum(sizes, 1).astype(dtype)
         sums = sums / (sizes if kind == "Mean" else np.sqrt(sizes))[:, None]
     return sums.astype(data.dtype, copy=False).reshape(count, *data.shape[1:])
 

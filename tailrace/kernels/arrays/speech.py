@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import heapq
 import io
 import itertools
@@ -140,12 +141,16 @@ def _stay(prefix: Prefix, scores: list[float]) -> None:
     prefix.total = _log_add(prefix.blank, prefix.voiced)
 
 
-def _grow(prefix: Prefix, scores: list[float], heap: list[Prefix], width: int) -> None:
-    """Offers the beam each label after the prefix. A child that is turned down has no children this step."""
+def _grow(prefix: Prefix, scores: list[float], rising: list[int], heap: list[Prefix], width: int) -> None:
+    """Offers the beam each label after the prefix. A child that is turned down has no children this step.
+
+    `rising` has the labels in the order of their scores.
+    """
     total, floor = prefix.before[0], heap[0].total if len(heap) == width else NEVER
     if not total > floor:
         return
-    for label in [i for i, score in enumerate(scores[:-1]) if score + total > floor or i in prefix.children]:
+    hopeless = bisect.bisect_right(rising, floor, key=lambda label: scores[label] + total)
+    for label in sorted({*rising[hopeless:], *prefix.children}):
         child, score = prefix.children.get(label), scores[label] + prefix.leading_to(label)
         if child and child.total != NEVER:
             continue
@@ -164,14 +169,15 @@ def _search(steps: np.ndarray, width: int) -> list[Prefix]:
     """The beam, best first. The order of the visits decides what is pruned, so it is TensorFlow's."""
     beam = [Prefix(None, -1)]
     beam[0].total = beam[0].blank = 0.0
-    for scores in (steps - np.logaddexp.reduce(steps.astype(float), 1, keepdims=True)).tolist():
+    logs = steps - np.logaddexp.reduce(steps.astype(float), 1, keepdims=True)
+    for scores, rising in zip(logs.tolist(), logs[:, :-1].argsort().tolist()):
         for prefix in beam:
             prefix.before = prefix.total, prefix.blank
         for prefix in beam:
             _stay(prefix, scores)
         heap = sorted(beam)
         for prefix in beam:
-            _grow(prefix, scores, heap, width)
+            _grow(prefix, scores, rising, heap, width)
         beam = sorted(heap, reverse=True)
     return beam
 

@@ -35,12 +35,14 @@ def each(function: Callable[..., Any], *arrays: np.ndarray, dtype: DType = strin
 
 def flattened(rows: list[Any], dtype: DType = string) -> Parts:
     """The items of all rows, and the length of each row."""
-    lengths = np.fromiter(map(len, rows), int64, len(rows))
-    return np.fromiter(chain.from_iterable(rows), dtype, lengths.sum()), lengths
+    lengths = list(map(len, rows))
+    return np.fromiter(chain.from_iterable(rows), dtype, sum(lengths)), np.array(lengths, int64)
 
 
 def as_sparse(tokens: np.ndarray, lengths: np.ndarray) -> Parts:
-    return np.stack(coordinates(lengths), 1), tokens, np.array([len(lengths), lengths.max(initial=0)], int64)
+    indices = np.empty((len(tokens), 2), int64)
+    indices[:, 0], indices[:, 1] = coordinates(lengths)
+    return indices, tokens, np.array([len(lengths), lengths.max(initial=0)], int64)
 
 
 @kernel("StringSplit", device="cpu")
