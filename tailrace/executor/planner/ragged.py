@@ -6,7 +6,7 @@ TensorFlow makes a ragged tensor of the one string's tokens, and then takes its 
 from __future__ import annotations
 
 from tailrace.executor.planner.sizes import Entry, entries, made_by
-from tailrace.executor.planner.specialize import rewrite, specializer
+from tailrace.executor.planner.rules import rewrite, specializer
 from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Node, Tensor
 from tailrace.registry.dtypes import INDICES

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tailrace.executor.planner.specialize import rewrite, specializer
+from tailrace.executor.planner.rules import rewrite, specializer
 from tailrace.graph.apply import apply, constant
 from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Node, Tensor

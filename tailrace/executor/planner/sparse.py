@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tailrace.executor.planner.sizes import entries, made_by
-from tailrace.executor.planner.specialize import rewrite, specializer
+from tailrace.executor.planner.rules import rewrite, specializer
 from tailrace.graph.node import Node, Tensor
 from tailrace.registry.dtypes import INDICES
 from tailrace.registry.ops import OPS
