@@ -9,7 +9,7 @@ from tailrace.registry.layout import Layout
 
 class Recorder:
     def __init__(self):
-        self.items, self.arena_bytes = [], 0
+        self.items = []
 
     def input(self, array):
         return self.output(array.dtype, array.shape)
@@ -21,7 +21,6 @@ class Recorder:
     def scratch(self, dtype, shape):
         buffer = self.output(dtype, shape)
         buffer.storage.slot = None
-        self.arena_bytes += buffer.storage.nbytes
         return buffer
 
     def constant(self, array):

@@ -14,15 +14,14 @@ from tailrace.kernels import gpu
 from tailrace.kernels.cpu.device import CpuDevice
 from tailrace.kernels.gpu.copy import copy
 from tailrace.kernels.gpu.fusion import fuse
-from tailrace.kernels.gpu.schedule import Conditional, Schedule
+from tailrace.kernels.gpu.runtime.schedule import Conditional, Schedule
 from tailrace.registry.dtypes import bfloat16
 from tests import gpu_loops
 from tests.gpu_formulas import whole_table
 
 pytest.importorskip("cuda.bindings.nvrtc")
-compiler = importlib.import_module("tailrace.kernels.gpu.compiler")
+compiler = importlib.import_module("tailrace.kernels.gpu.runtime.compiler")
 
-NEED_CUPY = ("device", "program", "workspace")
 OLDEST, HOPPER = 75, 90
 
 
@@ -36,7 +35,7 @@ class AbsentGpu(CpuDevice):
 
     def enable_native(self):
         for module in pkgutil.iter_modules(gpu.__path__):
-            if module.name not in NEED_CUPY:
+            if module.name != "device":  # which needs CuPy
                 importlib.import_module(f"{gpu.__name__}.{module.name}")
 
     def load(self, items):
@@ -89,6 +88,8 @@ GRAPHS = {
     "rows selected": (lambda *x: tr.raw_ops.Select(*x), of(9, dtype="bool"), of(9, 64), of(9, 64)),
     "a scan": (lambda x: tr.cumsum(x, 1), of(3, 100000)),
     "top k": (lambda x: list(tr.top_k(x, 50)), of(4, 50257)),
+    "a merge sort": (lambda x: list(tr.top_k(x, 9000)), of(2, 9000)),
+    "a radix sort": (lambda x: list(tr.top_k(x, 9000)), of(2, 100000, dtype="float16")),
     "a thin product": (tr.matmul, of(8, 768), of(768, 768)),
     "a convolution": (convolution, of(2, 40, 40, 8), of(3, 3, 8, 32)),
     "a convolution of odd channels": (convolution, of(2, 9, 9, 3), of(3, 3, 3, 6)),
@@ -119,11 +120,11 @@ def test_the_graphs_reach_every_source(scheduled):
         found = set(re.findall(r'#include "(.+)"', texts.pop())) - reached
         texts += [(folder / name).read_text() for name in found]
         reached |= found
-    assert reached == {path.name for path in folder.glob("*.cu*")}
+    assert reached == {path.relative_to(folder).as_posix() for path in folder.rglob("*.cu*")}
 
 
 def test_no_kernel_uses_loads_that_may_pass_the_wait_for_the_one_before():
-    for path in Path(gpu.__file__).parent.glob("*.cu*"):
+    for path in Path(gpu.__file__).parent.rglob("*.cu*"):
         assert not re.search(r"__ldg|__restrict__", re.sub("//.*", "", path.read_text())), path.name
 
 

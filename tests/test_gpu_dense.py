@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 from tailrace.kernels.arrays import convolution as arrays
 from tailrace.kernels.arrays.suppression import suppress
-from tailrace.kernels.gpu import convolution
+from tailrace.kernels.gpu.products import convolution
 from tailrace.registry.dtypes import bfloat16, complex64, float16, float32, float64, int8, int32, int64
 from tests.gpu_plans import planned
 from tests.test_cpu_dense import POOLS, geometry_of, integers, sweeps

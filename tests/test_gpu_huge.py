@@ -36,6 +36,12 @@ def test_slice(x):
     assert (part == x[3:, 1:]).all()
 
 
+def test_top_k_of_more_than_a_block_sorts(x):
+    values, indices = applied(lambda x: tr.raw_ops.TopKV2(x, ROWS + 1, index_type="int64"), x.ravel())
+    assert (values[:-1] == 250).all() and (indices[1:-1] - indices[:-2] == PERIOD).all()
+    assert (int(indices[0]), int(values[-1]), int(indices[-1])) == (250, 249, 249)
+
+
 def test_top_k(x):
     row = x.ravel()
     row[5], row[2**32 + 7] = 254, 255

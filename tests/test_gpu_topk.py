@@ -6,8 +6,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
+from tailrace.executor.planner.arena import Lifetimes, lay_out
 from tailrace.kernels.gpu import topk
-from tailrace.registry.dtypes import REALS, float16, float32, int16, int32, int64, uint8
+from tailrace.kernels.gpu.grids import THREADS
+from tailrace.kernels.gpu.topk import radix
+from tailrace.registry.dtypes import (
+    REALS,
+    bfloat16,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+)
 from tests.gpu_harness import Recorder
 from tests.gpu_plans import planned
 from tests.test_cpu_topk import DATA, best_first, near
@@ -19,9 +33,10 @@ METHODS = {
     "groups": (3, 9001, 50),
     "groups, with k beyond a warp's sort": (2, 40_001, 1500),
     "parts of one row": (1, 150_001, 8),
-    "tiles merged": (2, 23_000, 22_000),
-    "a search over the grid": (2, 100_001, 4000),
-    "a search for half of a row": (1, 300_001, 150_000),
+    "a whole row, merged or by its bytes": (2, 23_000, 23_000),
+    "a search in a block, and a sort in one": (3, 10_001, 2100),
+    "a search over the grid, and a radix sort": (2, 100_001, 9000),
+    "a radix sort of many tiles": (1, 200_001, 150_000),
 }
 
 
@@ -41,7 +56,7 @@ def test_every_method_on_every_order_of_data(dtype, rows, width, k):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("width", near(2, 16, 128, topk.SHORT_ROW, 4352, 2 * 4352, 16_384, 65_536))
+@pytest.mark.parametrize("width", near(2, 16, 128, topk.SHORT_ROW, 4352, 2 * 4352, 16_384, topk.MERGED_ROW))
 @settings(derandomize=True, deadline=None, database=None, max_examples=6)
 @given(st.data(), st.sampled_from(list(DATA)), st.sampled_from([float32, float16]), st.integers(0, 7))
 def test_around_the_thresholds(width, data, pattern, dtype, shift):
@@ -52,16 +67,29 @@ def test_around_the_thresholds(width, data, pattern, dtype, shift):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [float32, bfloat16, int8, float64], ids=str)
+@settings(derandomize=True, deadline=None, database=None, max_examples=20)
+@given(st.data(), st.sampled_from(list(DATA)), st.sampled_from([1, 3]), st.integers(0, 7))
+def test_around_the_tiles_of_the_radix_sort(dtype, data, pattern, rows, shift):
+    tile = THREADS * radix.most_items(dtype, int32)
+    edges = near(2 * tile, 2 * radix.LEAST_PART, radix.FEW_TILES * tile)
+    width = data.draw(st.sampled_from(edges))
+    k = data.draw(st.sampled_from([k for k in (*near(2304, 4352, width), *edges) if k <= width]))
+    check(DATA[pattern](np.random.default_rng(shift), (rows, width), dtype), k, int32, shift)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("dtype", sorted(REALS, key=str), ids=str)
 def test_every_dtype_orders_its_extremes(dtype):
     for pattern in ("extremes", "any bits"):
-        for width, k in ((20, 20), (5000, 3)):
+        for width, k in ((20, 20), (5000, 3), (5000, 4900)):
             check(DATA[pattern](np.random.default_rng(0), (5, width), dtype), k, int16)
 
 
-@pytest.mark.parametrize("dtype", [float32, uint8, int64], ids=str)
-@pytest.mark.parametrize("k", [1, 100, topk.BLOCK_K, topk.BLOCK_K + 1, 10**5])
-def test_scratch_is_smaller_than_the_input(dtype, k):
-    x, step = np.broadcast_to(np.zeros(1, dtype), (1, 10**7)), Recorder()
-    topk.top_k_into(step, step.input(x), k, step.output(dtype, [k]), step.output(int64, [k]))
-    assert step.arena_bytes <= x.nbytes
+@pytest.mark.parametrize("dtype", [float32, float16, uint8, int64], ids=str)
+@pytest.mark.parametrize(("rows", "width"), [(1, 10**7), (7, 50_257), (2000, 16_384)])
+def test_scratch_is_smaller_than_the_input(dtype, rows, width):
+    for k in (1, 100, topk.BLOCK_K, topk.BLOCK_K + 1, width // 4):
+        x, step = np.broadcast_to(np.zeros(1, dtype), (rows, width)), Recorder()
+        topk.top_k_into(step, step.input(x), k, step.output(dtype, [rows, k]), step.output(int32, [rows, k]))
+        assert lay_out(Lifetimes(step.items)) <= x.nbytes

@@ -1,1 +1,7 @@
-"""The NVIDIA back end. Only `device`, `driver` and what they run need a GPU; the rest describes launches."""
+"""Native kernels for NVIDIA GPUs. Each is a function in a `.cu` file, launched by the Python beside it.
+
+device.py                      what a session sees
+source.py, grids.py            how a kernel is named and called, and how its launch is sized
+fusion/, products/, topk/      families of kernels; the other modules here have one or two each
+runtime/                       from launches to a program on the card
+"""

@@ -57,7 +57,7 @@ template <int N> struct Ints {
     DEVICE int64 operator[](int i) const { return at[i]; }
 };
 
-// Divides by multiplying, where the dividend is an int32 that is not negative. See `divisor` in source.py.
+// Divides by multiplying, where the dividend is an int32 that is not negative. See `divisor` in grids.py.
 struct Divisor {
     int64 by;
     uint64 inverse;
@@ -85,7 +85,9 @@ template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16
     DEVICE const T& operator[](int i) const { return at[i]; }
 };
 
-template <int N, class T> DEVICE bool is_aligned(const T* p) { return low_bits(p) % alignof(Pack<T, N>) == 0; }
+template <int N, class T> DEVICE bool is_aligned(const T* p) {
+    return low_bits(p) % alignof(Pack<T, N>) == 0;
+}
 
 // The first `count` elements from any address. The others are zero.
 template <int N, class T> DEVICE Pack<T, N> load(const T* p, int count = N) {
@@ -141,39 +143,4 @@ template <class Index, class Body> DEVICE void for_each(Index count, Body body) 
 #pragma unroll 1
     for (Unsigned first = Unsigned(block_index()) * THREADS; first < Unsigned(count); first += step)
         if (first + threadIdx.x < Unsigned(count)) body(Index(first + threadIdx.x));
-}
-
-// In the host's memory, where both sides can read it during a run. workspace.py has the same order.
-struct Status {
-    int64 fault, value, stop, choice;
-};
-
-// In the device's memory, one for each workspace.
-struct Frame {
-    volatile Status* status;
-    uint64 halted;  // by a fault or by the host: every loop ends
-    int64 polled;   // when a loop last asked the host
-    int64 slots[1];  // and as many more as the program has: the addresses of this call's feeds and results
-};
-
-// The kernel goes on after a report, so it must skip or clip the access.
-struct Fault {
-    Frame* frame;
-    int64 code;
-    DEVICE void report(int64 value = 0) const {
-        if (atomicCAS(&frame->halted, 0ull, 1ull) == 0) {
-            frame->status->value = value;
-            frame->status->fault = code;
-        }
-    }
-};
-
-// The epilogue of a kernel that has none.
-struct Unchanged {
-    template <class T> DEVICE T operator()(T result, int64) const { return result; }
-};
-
-constexpr int SLOT_SHIFT = 44;  // as in entry.py
-template <class T> DEVICE T* slot_pointer(const Frame* frame, int64 word) {
-    return global_pointer<T>(frame->slots[word >> SLOT_SHIFT] + (word & ((1ll << SLOT_SHIFT) - 1)));
 }

@@ -6,7 +6,6 @@ import contextlib
 import functools
 import importlib
 import pkgutil
-from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -23,9 +22,10 @@ from tailrace.registry.errors import DeviceError
 try:
     import cupy
 
-    from tailrace.kernels.gpu import driver
-    from tailrace.kernels.gpu.program import GpuProgram
-    from tailrace.kernels.gpu.workspace import CUDA_ERRORS, GpuWorkspace
+    from tailrace.kernels.gpu.runtime import driver
+    from tailrace.kernels.gpu.runtime.loans import Loans
+    from tailrace.kernels.gpu.runtime.program import GpuProgram
+    from tailrace.kernels.gpu.runtime.workspace import CUDA_ERRORS, GpuWorkspace
 except ImportError as problem:
     raise DeviceError(
         f"the GPU needs CuPy and cuda-bindings, but {problem.name or 'CuPy'} cannot be imported;"
@@ -55,7 +55,7 @@ class GpuDevice:
             raise DeviceError(f"there is no gpu:{index}; this machine has {count}, counted from gpu:0")
         with self.active():
             self.card = driver.card(index)
-        self._loans: deque[tuple[Any, Array]] = deque()
+        self._loans = Loans()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return GpuDevice, (self.index, self.threads, self.precision)
@@ -74,7 +74,7 @@ class GpuDevice:
                 return cupy.asarray(value)
             if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
                 if value.__dlpack_device__()[0] in (DLPACK_CUDA, DLPACK_MANAGED):
-                    return self._borrow(value)
+                    return self._loans.borrow(value)
                 value = np.from_dlpack(value)
             value = np.asarray(value, order="C")
             if value.nbytes <= PINNED_BYTES:
@@ -86,20 +86,6 @@ class GpuDevice:
             array.set(value)
             cupy.cuda.get_current_stream().synchronize()
             return array
-
-    def _borrow(self, value: Any) -> Array:
-        """Another library's array. That library makes our stream wait for what it still has to write."""
-        with cupy.cuda.Device(value.__dlpack_device__()[1]):
-            array = cupy.from_dlpack(value)
-        with contextlib.suppress(IndexError):
-            while (loan := self._loans.popleft())[0].done:
-                pass
-            self._loans.appendleft(loan)
-        owner = _Loan(array, cupy.cuda.get_current_stream(), self._loans)
-        memory = cupy.cuda.UnownedMemory(array.data.ptr, array.nbytes, owner, array.data.device_id)
-        return cupy.asarray(
-            cupy.ndarray(array.shape, array.dtype, cupy.cuda.MemoryPointer(memory, 0), array.strides)
-        )
 
     def download(self, array: Array) -> np.ndarray:
         with self.active():
@@ -145,18 +131,6 @@ class GpuDevice:
 
     def fuse(self, step: Step, fusion: Fusion) -> None:
         fuse(step, fusion)
-
-
-class _Loan:
-    """Keeps an array from being freed, which its library would do without regard for our stream."""
-
-    def __init__(self, array: Array, stream: Any, returning: deque[tuple[Any, Array]]) -> None:
-        self.array, self.stream, self.returning = array, stream, returning
-
-    def __del__(self) -> None:
-        with contextlib.suppress(*CUDA_ERRORS), self.array.device:
-            if not self.stream.done:
-                self.returning.append((self.stream.record(), self.array))
 
 
 @functools.cache

@@ -1,11 +1,12 @@
 // Rows picked, or merged in, by index.
 #pragma once
-#include "formula.cuh"
+#include "fusion/formula.cuh"
 
 // LANES divides `inner`, of which `chunks` is the quotient.
-template <class T, class Key, class Index, int LANES>
-DEVICE void gather(const T* x, const Key* indices, T* out, Index count, Divisor chunks, Divisor picks,
-                   Divisor outer, int64 choices, Fault bad_index) {
+template <class T, class Key, class Index, int LANES> DEVICE void gather(
+    const T* x, const Key* indices, T* out, Index count, Divisor chunks, Divisor picks, Divisor outer,
+    int64 choices, Fault bad_index
+) {
     for_each(count, [&](Index i) {
         Index slab = i, chunk = chunks.peel(slab), pick = picks.peel(slab);
         int64 index = indices[outer.quotient(slab) * Index(picks.by) + pick];
@@ -28,9 +29,10 @@ template <class Key, class Index> DEVICE Index end_of_run(const Key* sorted, Ind
 
 // Of the updates that have one index, the thread of the first merges them all, so their order is fixed.
 // With `order`, the indices have been sorted, stably, and it says where each one was.
-template <class T, class Key, class Index, formula::Reduction kind, bool SORTED>
-DEVICE void scatter(T* x, const Key* indices, const int64* order, const T* updates, Index count, Divisor inner,
-                    int64 choices, Fault bad_index) {
+template <class T, class Key, class Index, formula::Reduction kind, bool SORTED> DEVICE void scatter(
+    T* x, const Key* indices, const int64* order, const T* updates, Index count, Divisor inner, int64 choices,
+    Fault bad_index
+) {
     for_each(count * Index(inner.by), [&](Index first) {
         Index column = inner.peel(first);
         Key index = indices[first];
@@ -40,7 +42,9 @@ DEVICE void scatter(T* x, const Key* indices, const int64* order, const T* updat
         T* target = x + int64(index) * inner.by + column;
         using Total = Either<kind == formula::Update, T, Wide<T>>;
         Total total = *target;
-        auto add = [&](int64 row) { total = formula::merge<kind>(total, Total(updates[row * inner.by + column])); };
+        auto add = [&](int64 row) {
+            total = formula::merge<kind>(total, Total(updates[row * inner.by + column]));
+        };
         if constexpr (SORTED) {
             Index end = end_of_run(indices, first, count);  // known ahead, it lets the loads overlap
 #pragma unroll 8

@@ -6,8 +6,8 @@ from typing import Any
 
 from tailrace.kernels.gpu.copy import as_bits
 from tailrace.kernels.gpu.fusion import lanes_for
-from tailrace.kernels.gpu.grids import pack_length
-from tailrace.kernels.gpu.source import Source, blocks_for, divisor, index_type
+from tailrace.kernels.gpu.grids import blocks_for, divisor, index_type, pack_length
+from tailrace.kernels.gpu.source import Source
 from tailrace.kernels.gpu.topk import top_k_into
 from tailrace.kernels.native import Buffer, Fault, Step
 from tailrace.registry import kernel
@@ -51,15 +51,9 @@ def scatter(step: Step, x: Buffer, indices: Buffer, updates: Buffer, *, kind: st
     order = None
     if count > FEW_UPDATES:
         indices, order = _sorted(step, indices)
+    index, merge = index_type(updates.size), f"formula::{kind}"
     step.launch(
-        INDEXING_CU[
-            "scatter",
-            out.dtype,
-            indices.dtype,
-            index_type(updates.size),
-            f"formula::{kind}",
-            order is not None,
-        ],
+        INDEXING_CU["scatter", out.dtype, indices.dtype, index, merge, order is not None],
         *(out, indices, order, updates, count, divisor(inner), choices, _bad_index(step, choices)),
         blocks=blocks_for(updates.size),
         work=updates.size * count,

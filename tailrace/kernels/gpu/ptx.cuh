@@ -29,9 +29,26 @@ __device__ __forceinline__ void follow_previous_kernel() {
 #endif
 }
 
+// The lanes of the warp whose x is zero, if this lane's is, and otherwise the rest. In C++ it takes longer.
+__device__ __forceinline__ unsigned lanes_agreeing(unsigned x) {
+    unsigned lanes;
+    asm volatile("{ .reg .pred set; setp.ne.u32 set, %1, 0;"
+                 "vote.sync.ballot.b32 %0, set, 0xffffffff; @!set not.b32 %0, %0; }"
+                 : "=r"(lanes)
+                 : "r"(x));
+    return lanes;
+}
+
 // Without this, an address that arrives as an integer gets the slower loads that serve any memory.
 template <class T> __device__ __forceinline__ T* global_pointer(long long address) {
     return (T*)__cvta_global_to_generic(address);
+}
+
+// The same global address, which the compiler must now keep instead of working it out anew at each use.
+template <class T> __device__ __forceinline__ T* computed_once(T* p) {
+    long long address = __cvta_generic_to_global(p);
+    asm("" : "+l"(address));
+    return global_pointer<T>(address);
 }
 
 // Of an address, in a form whose alignment the compiler can work out in shared memory too.

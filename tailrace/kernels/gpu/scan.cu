@@ -139,13 +139,14 @@ DEVICE void scan_tiles(
     int64 across = int64(strip) * COLUMNS + column;
     int count = across < inner ? min(int64(LINES), min(span - skipped, lines - first)) : 0;
     int64 start = (reverse ? lines - 1 - first - slot : first + slot) * inner + across;
-    int64 step = (reverse ? -inner : inner) * SLOTS;
+    // In bytes. Counted in elements, the compiler would keep each load's offset for its store, and spill.
+    int64 step = (reverse ? -inner : inner) * SLOTS * sizeof(T);
     int moved = (count - slot + SLOTS - 1) / SLOTS;
     x += start, out += start;
 
     T items[ITEMS] = {};
 #pragma unroll
-    for (int i = 0; i < ITEMS; i++, x += step)
+    for (int i = 0; i < ITEMS; i++, x = (const T*)((const uint8*)x + step))
         if (i < moved) items[i] = *x;
 #pragma unroll
     for (int i = 0; i < ITEMS; i++) tile[i * BLOCK + thread] = items[i];
@@ -199,7 +200,7 @@ DEVICE void scan_tiles(
     });
     __syncthreads();
 #pragma unroll
-    for (int i = 0; i < ITEMS; i++, out += step)
+    for (int i = 0; i < ITEMS; i++, out = (T*)((uint8*)out + step))
         if (i < moved) *out = tile[i * BLOCK + thread];
 }
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from tailrace.kernels.gpu.grids import FULL_GRID, pieces, power_of_two, zeroed_words
-from tailrace.kernels.gpu.source import THREADS, Source, blocks_for
+from tailrace.kernels.gpu.grids import FULL_GRID, THREADS, blocks_for, pieces, power_of_two, zeroed_words
+from tailrace.kernels.gpu.source import Source
 from tailrace.kernels.native import Buffer, Step
 from tailrace.registry import kernel
 from tailrace.registry.dtypes import COMPLEX, FLOATS, NUMBERS
@@ -21,14 +21,14 @@ SHORT_PRODUCT = 16  # factors that one thread multiplies as fast as a block woul
 
 @kernel("_Scan", device="gpu", dtypes=NUMBERS, native=True)
 def scan(step: Step, x: Buffer, *, kind: str, exclusive: bool, reverse: bool) -> None:
-    outer, n, inner = x.shape
+    (out,), (outer, n, inner) = step.outputs, x.shape
     if kind != "Prod" or x.dtype not in FLOATS:
-        return _scan_tiles(step, x, None, kind, exclusive, reverse)
+        return scan_tiles(step, x, out, kind, exclusive, reverse)
     doubts = None
     if n > SHORT_PRODUCT:
-        _scan_tiles(step, x, doubts := zeroed_words(step, outer * inner), kind, exclusive, reverse)
+        scan_tiles(step, x, out, kind, exclusive, reverse, doubts := zeroed_words(step, outer * inner))
     code = SCAN_CU["multiply_in_order", x.dtype]
-    step.launch(code, x, *step.outputs, doubts, x.shape, reverse, exclusive, blocks=blocks_for(outer * inner))
+    step.launch(code, x, out, doubts, x.shape, reverse, exclusive, blocks=blocks_for(outer * inner))
 
 
 def _tile(x: Buffer) -> tuple[int, int]:
@@ -44,9 +44,16 @@ def _tile(x: Buffer) -> tuple[int, int]:
     return columns, min(items, power_of_two(max(pieces(outer * n, slots) - 1, 2)) + 1)
 
 
-def _scan_tiles(
-    step: Step, x: Buffer, doubts: Buffer | None, kind: str, exclusive: bool, reverse: bool
+def scan_tiles(
+    step: Step,
+    x: Buffer,
+    out: Buffer,
+    kind: str = "Sum",
+    exclusive: bool = False,
+    reverse: bool = False,
+    doubts: Buffer | None = None,
 ) -> None:
+    """Along the middle of three axes. `out` may be x."""
     (outer, n, inner), (columns, items) = x.shape, _tile(x)
     slots, strips = THREADS // columns, pieces(inner, columns)
     tiles, span = pieces(n, slots * items), max(slots * items // n, 1) * n
@@ -60,7 +67,7 @@ def _scan_tiles(
     operation = f"{kind}<{x.dtype.name}>"
     step.launch(
         SCAN_CU["scan_tiles", x.dtype, operation, columns, items, radix, tiles > 1, exclusive],
-        *(x, *step.outputs, trees, doubts, x.shape, reverse, span, tiles, tree_size),
+        *(x, out, trees, doubts, x.shape, reverse, span, tiles, tree_size),
         blocks=chunks * tiles * strips,
         threads=slots * columns,
         resident=RESIDENT_CHAINED if tiles > 1 else RESIDENT,

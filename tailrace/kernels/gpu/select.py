@@ -2,8 +2,16 @@
 
 from __future__ import annotations
 
-from tailrace.kernels.gpu.grids import FULL_GRID, pack_length, pieces
-from tailrace.kernels.gpu.source import THREADS, Source, blocks_for, divisor, index_type
+from tailrace.kernels.gpu.grids import (
+    FULL_GRID,
+    THREADS,
+    blocks_for,
+    divisor,
+    index_type,
+    pack_length,
+    pieces,
+)
+from tailrace.kernels.gpu.source import Source
 from tailrace.kernels.native import Buffer, Step
 from tailrace.registry import kernel
 from tailrace.registry.dtypes import PLAIN

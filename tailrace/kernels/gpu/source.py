@@ -16,24 +16,19 @@ leaves the runtime free to choose how addresses reach it, and to call several fr
 | None | `nullptr` |
 
 The options are `blocks` and `threads` (a number or up to three), `shared` (bytes, for `dynamic_shared`),
-`resident` (blocks that must fit on a multiprocessor, which caps registers), `early` (see `Entry`) and
-those of stitch.py.
+`resident` (blocks that must fit on a multiprocessor, which caps registers), `early` (see runtime/entry.py)
+and those of runtime/stitch.py.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tailrace.registry import DType
-from tailrace.registry.dtypes import int32, int64
-
-THREADS = 256  # of a block, unless the launch says otherwise; as in common.cuh
-VECTOR_BYTES = 16  # the widest load
-MAX_BLOCKS = 2**31 - 1
 
 
 class Functor(NamedTuple):
@@ -56,7 +51,7 @@ class Code(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
-    """A file in this folder. Index it with a function's name and its template arguments."""
+    """A file, by its path from this folder. Index it with a function's name and its template arguments."""
 
     file: str
 
@@ -88,22 +83,3 @@ def spelled(parameter: DType | bool | int | str) -> str:
     if isinstance(parameter, np.dtype):
         return parameter.name
     return str(parameter).lower() if isinstance(parameter, (bool, np.bool_)) else str(parameter)
-
-
-def divisor(n: int) -> tuple[int, int]:
-    """The argument for a `Divisor`."""
-    return n, -(-(1 << 63) // n)
-
-
-def divisors(sizes: Iterable[int]) -> tuple[int, ...]:
-    """The argument for the `Axes` of formula.cuh, from all the sizes but the first."""
-    return tuple(word for n in sizes for word in divisor(n))
-
-
-def index_type(*extents: int) -> DType:
-    """For counting up to these. Arithmetic in 64 bits is several times dearer on a GPU."""
-    return int32 if max(extents) < 2**31 - 2**16 else int64
-
-
-def blocks_for(threads: int) -> int:
-    return min(-(-threads // THREADS), MAX_BLOCKS)

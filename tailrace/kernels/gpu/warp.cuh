@@ -36,6 +36,7 @@ template <class Count> DEVICE Count sum_before(Count own) {
     }
     if (lane == WARP - 1) of_warp[warp] = sum;
     __syncthreads();
-    for (int i = 0; i < warp; i++) sum += of_warp[i];
+#pragma unroll
+    for (int i = 0; i < THREADS / WARP - 1; i++) sum += i < warp ? of_warp[i] : 0;
     return sum - own;
 }

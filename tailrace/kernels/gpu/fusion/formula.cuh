@@ -1,6 +1,6 @@
 // What generated formulas call: arithmetic with TensorFlow's meaning, and access to views of any strides.
 #pragma once
-#include "common.cuh"
+#include "runtime/frame.cuh"
 
 namespace formula {
 
@@ -84,7 +84,9 @@ template <class Index, int RANK, int LANES> struct Chunk {
     Index first;
     int count;
 
-    DEVICE Index offset(const Ints<RANK>& strides, int lane) const { return axes.offset(first + lane, strides); }
+    DEVICE Index offset(const Ints<RANK>& strides, int lane) const {
+        return axes.offset(first + lane, strides);
+    }
 };
 
 // How a chunk lies in an operand.
@@ -137,5 +139,10 @@ DEVICE void write(const Chunk& chunk, T* base, const Strides& strides, const Pac
             if (lane < chunk.count) base[chunk.offset(strides, lane)] = pack[lane];
     }
 }
+
+// The epilogue of a kernel that has none.
+struct Unchanged {
+    template <class T> DEVICE T operator()(T result, int64) const { return result; }
+};
 
 }  // namespace formula

@@ -76,22 +76,8 @@ def _gemm(
     )
     one, zero = (np.array(n, widened(dtype)).ctypes.data_as(pointer) for n in (1, 0))
     flips = (int(transposed) for transposed, _, _ in operands[:2])
-    _call(
-        "cublasGemmStridedBatchedEx_64",
-        *(
-            handle,
-            *flips,
-            *map(long, sizes),
-            one,
-            *left,
-            *right,
-            zero,
-            *out,
-            long(batch),
-            compute,
-            GEMM_DEFAULT,
-        ),
-    )
+    product = *flips, *map(long, sizes), one, *left, *right, zero, *out
+    _call("cublasGemmStridedBatchedEx_64", handle, *product, long(batch), compute, GEMM_DEFAULT)
 
 
 def _handle() -> ctypes.c_void_p:

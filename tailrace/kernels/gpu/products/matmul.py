@@ -5,17 +5,17 @@ from __future__ import annotations
 import numpy as np
 
 from tailrace.kernels.formula import Fusion
-from tailrace.kernels.gpu import convolution, cublas
 from tailrace.kernels.gpu.fusion import launch_epilogue, launch_finished
-from tailrace.kernels.gpu.grids import aligned_pack, pieces, power_of_two
-from tailrace.kernels.gpu.small_matmul import is_small, small_matmul
-from tailrace.kernels.gpu.source import Source, divisor
+from tailrace.kernels.gpu.grids import MAX_INT32_COUNT, aligned_pack, divisor, pieces, power_of_two
+from tailrace.kernels.gpu.products import convolution, cublas
+from tailrace.kernels.gpu.products.small_matmul import is_small, small_matmul
+from tailrace.kernels.gpu.source import Source
 from tailrace.kernels.native import Buffer, Step
 from tailrace.registry import kernel
 from tailrace.registry.dtypes import INTEGERS, NUMBERS, REALS, float32
 from tailrace.registry.layout import Layout, merge_axes
 
-MATMUL_CU = Source("matmul.cu")
+MATMUL_CU = Source("products/matmul.cu")
 
 FEW_ROWS = 16  # up to here, reading b takes longer than the arithmetic
 SMALL_PRODUCT = 1 << 24  # multiply-adds that cannot fill the GPU with tiles
@@ -24,10 +24,9 @@ SHALLOW = 1024  # terms, up to which a pass over the results is a large part of 
 TEAM_ROWS, TEAM_COLUMNS = 8, 4  # of the results that a team computes
 LEAST_BLOCK, LARGEST_TEAM = 128, 256
 RESIDENT_THREADS = 512  # on a multiprocessor, which caps their registers
-BUSY_THREADS = 1 << 15  # more would spend their time adding up each other's sums
+MOST_THREADS = 1 << 15  # more would spend their time adding up each other's sums
 LINE_LANES = 8  # whose packs make up a cache line. Long columns stream faster two lines at a time.
 LONG_COLUMN = 512
-LONGEST = 2**31 - 2**16  # teams count in 32 bits
 
 
 @kernel("_MatMul", device="gpu", dtypes=NUMBERS, native=True, strided=True)
@@ -37,7 +36,7 @@ def matmul(step: Step, a: Buffer, b: Buffer, *, epilogue: Fusion | None) -> obje
     single = b.size == k * b.shape[-1]
     if a.dtype in REALS and is_small(a, b):
         small_matmul(step, a, b, epilogue)
-    elif a.dtype in REALS and thin and max(out.size, k) < LONGEST:
+    elif a.dtype in REALS and thin and max(out.size, k) < MAX_INT32_COUNT:
         _by_teams(step, a, _columns_packed(step, b) if b.constant and single else b, epilogue)
     elif a.dtype in INTEGERS:
         return NotImplemented
@@ -84,7 +83,7 @@ def _by_teams(step: Step, a: Buffer, b: Buffer, epilogue: Fusion | None) -> None
         pack = min(aligned_pack(a, k, *a_strides[:3]), aligned_pack(b, *b_strides[:2], b_strides[3]))
     rows, columns = min(power_of_two(m), TEAM_ROWS), min(power_of_two(n), TEAM_COLUMNS)
     tiles = batches[0].size * pieces(m, rows) * pieces(n, columns)
-    wanted = max(BUSY_THREADS // tiles, LINE_LANES * (2 if k >= LONG_COLUMN else 1))
+    wanted = max(MOST_THREADS // tiles, LINE_LANES * (2 if k >= LONG_COLUMN else 1))
     team = min(power_of_two(min(wanted, k // pack)), LARGEST_TEAM)
     block = max(team, LEAST_BLOCK)
     counts = pieces(m, rows), pieces(n, columns), batches[0].shape[-1]

@@ -12,6 +12,7 @@ from cuda.bindings import nvrtc
 from tailrace.kernels import cache
 from tailrace.registry.errors import DeviceError
 
+SOURCES = Path(__file__).parent.parent  # where the paths of includes start
 OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--device-int128", "--minimal")
 
 
@@ -41,7 +42,8 @@ def compile_text(name: str, text: str, architecture: int) -> bytes:
 
 @functools.cache
 def _files() -> dict[bytes, bytes]:
-    return {path.name.encode(): path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.cu*"))}
+    paths = sorted(SOURCES.rglob("*.cu*"))
+    return {path.relative_to(SOURCES).as_posix().encode(): path.read_bytes() for path in paths}
 
 
 def _included(text: str) -> list[str]:

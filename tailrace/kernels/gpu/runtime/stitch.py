@@ -13,12 +13,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tailrace.kernels.gpu.entry import WORD_MASK, Entry, Writer
-from tailrace.kernels.gpu.grids import pieces
-from tailrace.kernels.gpu.source import THREADS, VECTOR_BYTES
+from tailrace.kernels.gpu.grids import THREADS, VECTOR_BYTES, pieces
+from tailrace.kernels.gpu.runtime.entry import WORD_MASK, Entry, Writer, first_byte
 from tailrace.kernels.native import Buffer, Item, Launch, Loop, Storage
-from tailrace.registry.dtypes import uint8
-from tailrace.registry.layout import Layout
 
 LAUNCH_WORK = 6 << 10  # elements that one block gets through in the time that a launch would cost
 TURN_WORK = 32 << 10  # the same, for a turn of a loop in a graph
@@ -102,7 +99,7 @@ class _Use(NamedTuple):
 class _Stitcher(Writer):
     def __init__(self, indirect: bool, fixed: bool) -> None:
         super().__init__(indirect)
-        self.files["control.cu"] = None
+        self.files["runtime/control.cu"] = None
         self.fixed = fixed
         self.mirrors: dict[range, int] = {}  # where stretches of the arena lie in shared memory meanwhile
         self.shared = 0
@@ -134,13 +131,10 @@ class _Stitcher(Writer):
         return None
 
     def _declared(self, storage: Storage) -> str:
-        name, address = (
-            f"base{len(self.declarations)}",
-            super().pointer(Buffer(storage, uint8, Layout((), ()))),
-        )
-        self.declarations.append(
-            f"uint8* {name} = {address if storage.slot is not None else f'aligned({address})'};"
-        )
+        name, address = f"base{len(self.declarations)}", super().pointer(first_byte(storage))
+        if storage.slot is None:
+            address = f"aligned({address})"
+        self.declarations.append(f"uint8* {name} = {address};")
         return name
 
     def body(self, items: Sequence[Item]) -> list[str]:

@@ -1,6 +1,6 @@
 // Steers loops and branches, and ends loops after a fault or on the host's request.
 #pragma once
-#include "common.cuh"
+#include "runtime/frame.cuh"
 
 extern "C" __device__ void cudaGraphSetConditional(uint64 handle, uint32 value);
 
@@ -44,7 +44,9 @@ struct Steering {
         return __syncthreads_or(threadIdx.x == 0 && is_set(flag) && !stopped);
     }
 
-    DEVICE bool takes(const int32* index, int32 arm) { return __syncthreads_or(threadIdx.x == 0 && *index == arm); }
+    DEVICE bool takes(const int32* index, int32 arm) {
+        return __syncthreads_or(threadIdx.x == 0 && *index == arm);
+    }
 };
 
 DEVICE uint8* aligned(uint8* storage) { return (uint8*)__builtin_assume_aligned(storage, 16); }

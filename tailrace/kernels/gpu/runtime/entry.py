@@ -7,8 +7,11 @@ import struct
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from tailrace.kernels.gpu.source import THREADS, Code
-from tailrace.kernels.native import Buffer, Fault, Launch
+from tailrace.kernels.gpu.grids import THREADS
+from tailrace.kernels.gpu.source import Code
+from tailrace.kernels.native import Buffer, Fault, Launch, Storage
+from tailrace.registry.dtypes import uint8
+from tailrace.registry.layout import Layout
 
 SLOT_SHIFT = 44  # a word that refers to a slot has its number above this bit, and a byte offset below
 WORD_MASK = 2**64 - 1
@@ -20,6 +23,10 @@ class Condition:
 
 
 Word = int | Buffer | Condition  # a buffer stands for its address
+
+
+def first_byte(storage: Storage) -> Buffer:
+    return Buffer(storage, uint8, Layout((), ()))
 
 
 class Entry(NamedTuple):
@@ -44,7 +51,7 @@ class Writer:
     def __init__(self, indirect: bool) -> None:
         self.indirect = indirect
         self.words: list[Word] = []
-        self.files = dict.fromkeys(["common.cuh"])
+        self.files = dict.fromkeys(["runtime/frame.cuh"])
         self.definitions: dict[str, None] = {}
 
     def word(self, value: Word) -> str:
@@ -82,7 +89,7 @@ class Writer:
         arguments = [self.argument(value) for value in launch.arguments]
         self.files[code.file] = None
         if functor := code.functor:
-            self.files["formula.cuh"] = self.definitions[functor.definition] = None
+            self.files["fusion/formula.cuh"] = self.definitions[functor.definition] = None
             first = len(arguments) - functor.fields
             arguments[first:] = [f"{functor.name}{{{', '.join(arguments[first:])}}}"]
         return f"{code}({', '.join(arguments)});"

@@ -10,12 +10,13 @@ import cupy
 import numpy as np
 from cuda.bindings import driver as cuda
 
-from tailrace.kernels.gpu.driver import checked
+from tailrace.kernels.gpu.grids import pieces
+from tailrace.kernels.gpu.runtime.driver import checked
 from tailrace.kernels.native import Fault
 from tailrace.registry import Array
 from tailrace.registry.errors import Timeout
 
-FAULT, VALUE, STOP, CHOICE = range(4)  # the Status of common.cuh
+FAULT, VALUE, STOP, CHOICE = range(4)  # the Status of frame.cuh
 FRAME_WORDS = 3  # in its Frame, before the slots
 HALTED = 1
 SLOT_ROUNDING = 256  # `place_slots` writes up to this many at a time
@@ -30,9 +31,7 @@ class GpuWorkspace:
     def __init__(self, device: Any) -> None:
         self._device = device
         self.memory: Array = cupy.empty(0, np.uint8)
-        self.bound: weakref.WeakKeyDictionary[Any, Any] = (
-            weakref.WeakKeyDictionary()
-        )  # each program, at these addresses
+        self.replays = weakref.WeakKeyDictionary[Any, Any]()  # each program, at these addresses
         self.placed: list[Any] = []  # whose addresses are in the frame's slots, and what they are
         self.own_stream = cupy.cuda.Stream(non_blocking=True)
         self.stream = cupy.cuda.get_current_stream()  # the last that was given work
@@ -55,7 +54,7 @@ class GpuWorkspace:
                     self.memory = cupy.empty(nbytes, np.uint8)
 
     def reserve_slots(self, count: int) -> None:
-        words = FRAME_WORDS + -(-count // SLOT_ROUNDING) * SLOT_ROUNDING
+        words = FRAME_WORDS + pieces(count, SLOT_ROUNDING) * SLOT_ROUNDING
         if words > self.frame.size:
             self._forget_addresses()
             frame = np.zeros(words, np.int64)
@@ -64,7 +63,7 @@ class GpuWorkspace:
 
     def _forget_addresses(self) -> None:
         self.wait(None)
-        self.bound.clear()
+        self.replays.clear()
         self.placed = []
 
     def move_to(self, stream: Any) -> None:

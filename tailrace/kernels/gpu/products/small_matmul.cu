@@ -1,15 +1,16 @@
 // Products too small for a library's tiles, and small enough to be stitched into a loop's kernel.
 #pragma once
-#include "formula.cuh"
+#include "fusion/formula.cuh"
 
 // A tile is ROWS by COLUMNS results. Several threads share its terms, LANES at a time, and meet in shared
 // memory: SPREAD of them if there are blocks to spare, and PACKED if there is only one.
 // The strides are those of the batch axes, and then the two of a matrix. If LANES is more than 1, it divides
 // the depth and a's rows are contiguous, and likewise for COLUMNS, the width and b.
 template <class T, int RANK, int ROWS, int COLUMNS, int LANES, int SPREAD, int PACKED, class Finish>
-DEVICE void small_matmul(const T* a, const T* b, T* out, int tiles, int height, Divisor bands, Divisor strips,
-                         int depth, Ints<2 * (RANK - 1)> divisors, Ints<RANK + 2> a_strides,
-                         Ints<RANK + 2> b_strides, Finish finish) {
+DEVICE void small_matmul(
+    const T* a, const T* b, T* out, int tiles, int height, Divisor bands, Divisor strips, int depth,
+    Ints<2 * (RANK - 1)> divisors, Ints<RANK + 2> a_strides, Ints<RANK + 2> b_strides, Finish finish
+) {
     constexpr int SLICES = ONE_BLOCK ? PACKED : SPREAD, TOGETHER = THREADS / SLICES;
     using Sums = Pack<Wide<T>, COLUMNS>;
     static_assert(THREADS * ROWS * sizeof(Sums) <= BLOCK_SCRATCH_BYTES);
@@ -20,28 +21,32 @@ DEVICE void small_matmul(const T* a, const T* b, T* out, int tiles, int height, 
     // Beyond the edges, the last tile or row is computed again.
 #pragma unroll 1
     for (int first = block_index() * TOGETHER; first < tiles; first += block_count() * TOGETHER) {
-        int batch = min(first + own, tiles - 1), column = strips.peel(batch) * COLUMNS, top = bands.peel(batch) * ROWS;
+        int batch = min(first + own, tiles - 1), column = strips.peel(batch) * COLUMNS;
+        int top = bands.peel(batch) * ROWS;
         const T* left = a + axes.offset(int64(batch), a_strides);
         const T* right = b + axes.offset(int64(batch), b_strides) + column * b_strides[RANK + 1];
         Sums sums[ROWS] = {};
         auto add_terms = [&](int k, auto aligned) {
             Pack<T, COLUMNS> factors[LANES];
 #pragma unroll
-            for (int i = 0; i < LANES; i++) factors[i] = load<COLUMNS>(right + (k + i) * b_strides[RANK], aligned);
+            for (int i = 0; i < LANES; i++)
+                factors[i] = load<COLUMNS>(right + (k + i) * b_strides[RANK], aligned);
 #pragma unroll
             for (int r = 0; r < ROWS; r++) {
                 const T* row = left + min(top + r, height - 1) * a_strides[RANK];
                 Pack<T, LANES> terms = load<LANES>(row + k * a_strides[RANK + 1], aligned);
 #pragma unroll
                 for (int i = 0; i < LANES * COLUMNS; i++)
-                    sums[r][i % COLUMNS] += Wide<T>(terms[i / COLUMNS]) * Wide<T>(factors[i / COLUMNS][i % COLUMNS]);
+                    sums[r][i % COLUMNS] +=
+                        Wide<T>(terms[i / COLUMNS]) * Wide<T>(factors[i / COLUMNS][i % COLUMNS]);
             }
         };
         // Tested once, since a test at each load would keep the loads from being issued together.
         int turns = (depth + SLICES * LANES - 1) / (SLICES * LANES);
         if (depth % (SLICES * LANES) == 0 && is_aligned<LANES>(left) && is_aligned<COLUMNS>(right)) {
 #pragma unroll(ONE_BLOCK ? 16 : 2)  // a lone block has only its own loads to hide their latency
-            for (int turn = 0; turn < turns; turn++) add_terms((turn * SLICES + slice) * LANES, Aligned<true>());
+            for (int turn = 0; turn < turns; turn++)
+                add_terms((turn * SLICES + slice) * LANES, Aligned<true>());
         } else {
 #pragma unroll 1
             for (int k = slice * LANES; k < depth; k += SLICES * LANES) add_terms(k, Aligned<false>());

@@ -6,12 +6,12 @@ import math
 
 from tailrace.kernels.formula import Fusion
 from tailrace.kernels.gpu.fusion import launch_finished
-from tailrace.kernels.gpu.grids import pack_length, pieces, power_of_two
-from tailrace.kernels.gpu.source import THREADS, Source, divisor, divisors
+from tailrace.kernels.gpu.grids import THREADS, divisor, divisors, pack_length, pieces, power_of_two
+from tailrace.kernels.gpu.source import Source
 from tailrace.kernels.native import Buffer, Step
 from tailrace.registry.layout import Layout, merge_axes
 
-SMALL_MATMUL_CU = Source("small_matmul.cu")
+SMALL_MATMUL_CU = Source("products/small_matmul.cu")
 SMALL_PRODUCTS = 1 << 19  # multiply-adds
 SMALL_DEPTH = 512
 TILE = 4  # the most rows, columns and terms that a thread takes at once

@@ -9,17 +9,17 @@ from typing import NamedTuple
 import numpy as np
 
 from tailrace.kernels.formula import Fusion
-from tailrace.kernels.gpu import cublas
 from tailrace.kernels.gpu.fusion import launch_epilogue, launch_finished
-from tailrace.kernels.gpu.grids import aligned_pack, pack_length, pieces
-from tailrace.kernels.gpu.source import Source, blocks_for, divisor
+from tailrace.kernels.gpu.grids import aligned_pack, blocks_for, divisor, pack_length, pieces
+from tailrace.kernels.gpu.products import cublas
+from tailrace.kernels.gpu.source import Source
 from tailrace.kernels.gpu.windows import Windows
 from tailrace.kernels.native import Buffer, Step
 from tailrace.registry import DType, Ints, kernel
 from tailrace.registry.dtypes import HALVES, REALS, float32, widened
 from tailrace.registry.layout import Layout
 
-CONVOLUTION_CU = Source("convolution.cu")
+CONVOLUTION_CU = Source("products/convolution.cu")
 
 SLAB = 16  # as in convolution.cu
 MULTIPROCESSORS = 132  # that tilings are chosen for. The device's own count would decide the order of sums.

@@ -6,15 +6,14 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tailrace.kernels.gpu import stitch
 from tailrace.kernels.gpu.copy import copy
-from tailrace.kernels.gpu.entry import FRAME, Condition, Entry, entry_of
+from tailrace.kernels.gpu.runtime import stitch
+from tailrace.kernels.gpu.runtime.entry import FRAME, Condition, Entry, entry_of, first_byte
 from tailrace.kernels.gpu.source import Library, Source
 from tailrace.kernels.native import Branch, Buffer, Fault, Item, Launch, Loop, Storage
-from tailrace.registry.dtypes import uint8
 from tailrace.registry.layout import Layout
 
-CONTROL_CU = Source("control.cu")
+CONTROL_CU = Source("runtime/control.cu")
 FEW_LAUNCHES = 2  # up to here, launching one by one costs no more than a graph and its table of slots
 FEW_WITH_LIBRARIES = 4  # in a graph, they would work on copies of feeds and results
 FEW_STITCHED = 12  # a program of up to so many small items is one kernel
@@ -67,7 +66,7 @@ class Schedule:
 
     def _tasks(self, items: Sequence[Item], repeated: bool) -> list[Task]:
         tasks: list[Task] = []
-        for piece in _stitched(list(self._flattened(items, repeated)), repeated):
+        for piece in _runs(list(self._flattened(items, repeated)), repeated):
             if isinstance(piece, list):
                 tasks.append(stitch.stitched(piece, self.graphed, repeated))
             elif isinstance(piece, Launch) and not isinstance(piece.code, Library):
@@ -122,8 +121,8 @@ def _span(x: Buffer) -> Buffer:
     return x.at(Layout.dense([sum(map(abs, reaches)) + 1], x.layout.offset + low))
 
 
-def _stitched(pieces: list[Any], repeated: bool) -> Iterator[Launch | list[Item] | Conditional]:
-    """Small loops and branches become kernels. Within a loop, so do runs of whatever is small."""
+def _runs(pieces: list[Any], repeated: bool) -> Iterator[Launch | list[Item] | Conditional]:
+    """Lists what is to share a kernel: a small loop or branch, or within a loop any run of small items."""
     run: list[Item] = []
     count = 0
     for piece in pieces:
@@ -151,5 +150,5 @@ def _slot_placers(slots: dict[int, Storage], count: int) -> Iterator[Entry]:
     size = few if count <= few else many
     for first in range(0, count, size):
         numbers = range(first, first + size)
-        addresses = tuple(Buffer(slots[i], uint8, Layout((), ())) if i in slots else 0 for i in numbers)
+        addresses = tuple(first_byte(slots[i]) if i in slots else 0 for i in numbers)
         yield entry_of(Launch(CONTROL_CU["place_slots", size], (FRAME, first, addresses), {"threads": 1}, ""))  # type: ignore[arg-type]

@@ -1,6 +1,7 @@
 // The loops around a generated formula.
 #pragma once
-#include "formula.cuh"
+#include "fusion/formula.cuh"
+#include "warp.cuh"
 
 template <class Index, int RANK, int LANES, class Formula>
 DEVICE void map_elements(Index size, Ints<2 * (RANK - 1)> divisors, const Formula& compute) {
@@ -24,10 +25,10 @@ template <class Index, int RANK, int LANES> struct RowChunk {
 
 // GROUP threads of a block, STEP apart, share a row. Every one of them gets the total, in a fixed order.
 template <formula::Reduction kind, int GROUP, int STEP, class T> DEVICE T group_total(T x) {
-    constexpr int SPAN = GROUP * STEP, WARP = 32;
+    constexpr int SPAN = GROUP * STEP;
 #pragma unroll
     for (int distance = STEP; distance < SPAN && distance < WARP; distance *= 2)
-        x = formula::merge<kind>(x, T(__shfl_xor_sync(~0u, +x, distance)));
+        x = formula::merge<kind>(x, T(__shfl_xor_sync(ALL_LANES, +x, distance)));
     if constexpr (GROUP > 1 && SPAN > WARP) {
         constexpr int APART = STEP > WARP ? STEP : WARP;
         __shared__ T totals[THREADS];
@@ -80,8 +81,10 @@ template <class Index, int RANK, int LANES, int GROUP, int STEP, bool SPLIT> str
 
 // `spread` is how many of a row's parts this launch visits: all, or one if it only stores the rows' results.
 template <class Index, int RANK, int LANES, int GROUP, int STEP, bool SPLIT, class Formula>
-DEVICE void map_rows(Index rows, Index width, Ints<2 * (RANK - 2)> divisors, int parts, int spread, int pass,
-                     uint64* partial_totals, const Formula& compute) {
+DEVICE void map_rows(
+    Index rows, Index width, Ints<2 * (RANK - 2)> divisors, int parts, int spread, int pass,
+    uint64* partial_totals, const Formula& compute
+) {
     constexpr int TOGETHER = THREADS / GROUP;
     if constexpr (!SPLIT) parts = spread = 1;
     int member = threadIdx.x / STEP % GROUP, own_row = STEP == 1 ? threadIdx.x / GROUP : threadIdx.x % STEP;

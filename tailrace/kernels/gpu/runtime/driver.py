@@ -10,7 +10,7 @@ from typing import Any
 
 from cuda.bindings import driver as cuda
 
-from tailrace.kernels.gpu import compiler
+from tailrace.kernels.gpu.runtime import compiler
 from tailrace.registry import Error
 from tailrace.registry.errors import DeviceError, LimitError
 
@@ -52,13 +52,10 @@ class Card:
     def __init__(self, index: int) -> None:
         self.index = index
         device, attribute = checked(cuda.cuDeviceGet(index)), cuda.CUdevice_attribute
-        major = checked(
-            cuda.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, device)
-        )
-        minor = checked(
-            cuda.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device)
-        )
-        self.architecture = 10 * major + minor
+        major = attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR
+        minor = attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR
+        tens, units = (checked(cuda.cuDeviceGetAttribute(part, device)) for part in (major, minor))
+        self.architecture = 10 * tens + units
         self.context = checked(cuda.cuDevicePrimaryCtxRetain(device))
         self.conditional_nodes = checked(cuda.cuDriverGetVersion()) >= CONDITIONAL_NODES_VERSION
         self.overlaps_launches = (

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from tailrace.kernels import cache
 from tailrace.kernels.formula import REDUCTIONS, Fusion, compute
-from tailrace.kernels.gpu.expressions import Statements, Value, literal
+from tailrace.kernels.gpu.fusion.expressions import Statements, Value, literal
 from tailrace.kernels.gpu.source import Functor
 from tailrace.kernels.native import Buffer
 from tailrace.registry import Ints

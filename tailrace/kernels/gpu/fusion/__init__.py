@@ -7,25 +7,25 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tailrace.kernels.formula import REDUCTIONS, Formula, Fusion, Term
-from tailrace.kernels.gpu.functors import FunctorWriter, Operand, access
-from tailrace.kernels.gpu.grids import WARP, pieces, power_of_two
-from tailrace.kernels.gpu.source import (
+from tailrace.kernels.gpu.fusion.functors import FunctorWriter, Operand, access
+from tailrace.kernels.gpu.grids import (
     MAX_BLOCKS,
     THREADS,
     VECTOR_BYTES,
-    Code,
-    Functor,
-    Source,
+    WARP,
     blocks_for,
     divisors,
     index_type,
+    pieces,
+    power_of_two,
 )
+from tailrace.kernels.gpu.source import Code, Functor, Source
 from tailrace.kernels.native import Buffer, Step
 from tailrace.registry import DType, kernel
 from tailrace.registry.dtypes import REALS, bool_, uint64
 from tailrace.registry.layout import Layout, merge_axes
 
-FUSION_CU = Source("fusion.cu")
+FUSION_CU = Source("fusion/fusion.cu")
 BUSY_THREADS = 1 << 18  # about as many as a large GPU runs at once
 SHARE = 4  # chunks of a row for each thread, once there are enough of them to keep the GPU busy
 SHORT_SHARE = 16  # up to this many, splitting a row saves less than its further launches cost
@@ -49,14 +49,10 @@ def by_elements(step: Step, fusion: Fusion, shifts: Sequence[Buffer | None] = ()
         for x, shift in zip(buffers, shifts or [None] * len(buffers))
     ]
     writer = FunctorWriter(fusion, operands)
-    code = FUSION_CU["map_elements", _index_type(buffers), len(shape), lanes]._replace(
-        functor=writer.for_chunks()
-    )
+    code = FUSION_CU["map_elements", _index_type(buffers), len(shape), lanes]
     step.launch(
-        code,
-        size,
-        divisors(shape[1:]),
-        *writer.arguments,
+        code._replace(functor=writer.for_chunks()),
+        *(size, divisors(shape[1:]), *writer.arguments),
         blocks=blocks_for(pieces(size, lanes)),
         work=size,
         solo=size == 1,
@@ -84,23 +80,13 @@ def _by_rows(step: Step, fusion: Fusion) -> None:
     writer = FunctorWriter(fusion, [Operand(x, access(x.layout, lanes)) for x in buffers])
     functor, passes = writer.for_rows()
     index = _index_type(buffers, width + parts * group * lanes)
-    code = FUSION_CU["map_rows", index, len(buffers[0].shape), lanes, group, apart, parts > 1]._replace(
-        functor=functor
-    )
+    code = FUSION_CU["map_rows", index, len(buffers[0].shape), lanes, group, apart, parts > 1]
+    code = code._replace(functor=functor)
     sizes = (rows, width, divisors(outer[0].shape[1:]), parts)
     if parts == 1:
         work = max(rows * width, tiles * THREADS) * len(passes)
-        step.launch(
-            code,
-            *sizes,
-            1,
-            0,
-            None,
-            *writer.arguments,
-            blocks=min(tiles, MAX_BLOCKS),
-            work=work,
-            writes=fusion.outputs,
-        )
+        arguments = *sizes, 1, 0, None, *writer.arguments
+        step.launch(code, *arguments, blocks=min(tiles, MAX_BLOCKS), work=work, writes=fusion.outputs)
         return
     totals = step.scratch(uint64, (sum(term.op in REDUCTIONS for term in fusion.formula.terms), rows, parts))
     for number, whole in enumerate(passes):
@@ -141,7 +127,7 @@ def reduce(step: Step, x: Buffer, *, kind: str) -> None:
 def launch_finished(step: Step, epilogue: Fusion | None, code: Code, *arguments: Any, **options: Any) -> None:
     """Launches a kernel whose last parameter is `finish`. It stores `finish(result, flat index)`."""
     if epilogue is None:
-        step.launch(code._replace(functor=Functor("Unchanged", "", 0)), *arguments, **options)
+        step.launch(code._replace(functor=Functor("formula::Unchanged", "", 0)), *arguments, **options)
         return
     *inputs, out = _merged([*epilogue.inputs, *epilogue.outputs])
     writer = FunctorWriter(epilogue, [Operand(x, access(x.layout, 1)) for x in inputs])

@@ -1,0 +1,96 @@
+"""A schedule as a CUDA graph."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+from cuda.bindings import driver as cuda
+
+from tailrace.kernels.gpu.runtime.driver import checked, release_with
+from tailrace.kernels.gpu.runtime.entry import Entry
+from tailrace.kernels.gpu.runtime.replay import KernelCall, LibraryCall, Loaded, Replay, set_sizes
+from tailrace.kernels.gpu.runtime.schedule import Conditional, Task
+from tailrace.kernels.gpu.runtime.workspace import GpuWorkspace
+from tailrace.kernels.native import Launch
+
+# CUDA 13 gave the plain names to the forms that take the kinds of edges.
+_add_node = getattr(cuda, "cuGraphAddNode_v2", cuda.cuGraphAddNode)
+
+
+class GraphReplay(Replay):
+    """Kernels find feeds and results through the frame, so the graph itself never changes."""
+
+    def __init__(self, loaded: Loaded, workspace: GpuWorkspace) -> None:
+        super().__init__(loaded, workspace)
+        self.opening = [KernelCall(self, entry) for entry in loaded.schedule.opening]
+        self._capturing = workspace.own_stream.ptr
+        self.token = object()  # for the workspace to remember, without keeping the graph alive
+        graph = checked(cuda.cuGraphCreate(0))
+        release_with(self, cuda.cuGraphDestroy, graph)
+        self._fill(graph, loaded.schedule.tasks)
+        self.executable = checked(cuda.cuGraphInstantiate(graph, 0))
+        release_with(self, cuda.cuGraphExecDestroy, self.executable)
+
+    def run(self, workspace: GpuWorkspace, stream: int, addresses: list[int], deadline: float | None) -> None:
+        if workspace.placed != (placed := [self.token, addresses]):
+            workspace.placed = []
+            for call in self.opening:
+                call(stream, addresses)
+            workspace.placed = placed
+        checked(cuda.cuGraphLaunch(self.executable, stream))
+
+    def _fill(self, graph: Any, tasks: Sequence[Task]) -> None:
+        for task in tasks:
+            if isinstance(task, Conditional):
+                handle = checked(cuda.cuGraphConditionalHandleCreate(graph, self.card.context, 0, 0))
+                self.handles[task.condition] = int(handle)
+        last: list[Any] = []
+        after_kernel = False
+        for task in tasks:
+            if isinstance(task, Entry):
+                overlapped = after_kernel and task.early and self.card.overlaps_launches
+                last = [self._add_kernel(graph, last, task, overlapped)]
+            elif isinstance(task, Conditional):
+                last = [self._add_conditional(graph, last, task)]
+            else:
+                last = [self._add_library(graph, last, task)]
+            after_kernel = isinstance(task, Entry)
+
+    def _add_kernel(self, graph: Any, last: list[Any], entry: Entry, overlapped: bool) -> Any:
+        node = cuda.CUgraphNodeParams()
+        node.type, kernel = cuda.CUgraphNodeType.CU_GRAPH_NODE_TYPE_KERNEL, node.kernel
+        _words, pointer = self.arguments(entry)
+        kernel.func, kernel.kernelParams = self.modules[entry.text].function, ctypes.addressof(pointer)
+        set_sizes(kernel, entry)
+        edges = None
+        if overlapped:
+            edge = cuda.CUgraphEdgeData()
+            edge.from_port = cuda.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+            edge.type = int(cuda.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC)
+            edges = [edge]
+        return checked(_add_node(graph, last, edges, len(last), node))
+
+    def _add_conditional(self, graph: Any, last: list[Any], task: Conditional) -> Any:
+        node, kinds = cuda.CUgraphNodeParams(), cuda.CUgraphConditionalNodeType
+        node.type, conditional = cuda.CUgraphNodeType.CU_GRAPH_NODE_TYPE_CONDITIONAL, node.conditional
+        conditional.handle, conditional.ctx = self.handles[task.condition], self.card.context
+        conditional.type = kinds.CU_GRAPH_COND_TYPE_WHILE if task.repeats else kinds.CU_GRAPH_COND_TYPE_SWITCH
+        conditional.size = len(task.bodies)
+        added = checked(_add_node(graph, last, None, len(last), node))
+        for inner, body in zip(conditional.phGraph_out, task.bodies):
+            self._fill(inner, body)
+        return added
+
+    def _add_library(self, graph: Any, last: list[Any], launch: Launch) -> Any:
+        """By way of a graph of its own: the driver crashes if a capture into a loop's body goes wrong."""
+        call, stream = LibraryCall(self, launch), self._capturing
+        launch.code.prepare()
+        checked(cuda.cuStreamBeginCapture(stream, cuda.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
+        try:
+            call(stream, [])
+        finally:
+            captured = checked(cuda.cuStreamEndCapture(stream))
+            release_with(call, cuda.cuGraphDestroy, captured)  # the node gets a copy
+        return checked(cuda.cuGraphAddChildGraphNode(graph, last, len(last), captured))

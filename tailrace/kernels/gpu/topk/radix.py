@@ -1,0 +1,102 @@
+"""TopK for a k that is too large for a block: a search for the k-th rank, and a radix sort."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tailrace.kernels.gpu.grids import FULL_GRID, THREADS, pieces, zeroed_words
+from tailrace.kernels.gpu.scan import scan_tiles
+from tailrace.kernels.gpu.source import Source
+from tailrace.kernels.gpu.topk.job import Job
+from tailrace.kernels.native import Buffer, Step
+from tailrace.registry import DType
+from tailrace.registry.dtypes import uint32, uint64
+
+SEARCH_CU, RADIX_CU = Source("topk/search.cu"), Source("topk/radix.cu")
+
+DIGIT_BITS = 11  # as in search.cu
+SEARCH_WORDS = 3  # the size of a RankSearch
+LEAST_PART = 8192  # elements that repay a block's histogram
+BINS = {"ByByte": 256, "ByBound": 3}  # as in radix.cu
+MOST_ITEMS = 16  # for each thread of a tile
+TILE_BYTES = 36 << 10  # of values and indices, in shared memory
+FEW_TILES = 16  # of a row, whose counts each block adds up for itself
+RESIDENT = 3  # blocks on a multiprocessor, which caps their registers
+
+
+class Tiles(NamedTuple):
+    """How a pass cuts each row, and what each tile has for each bin."""
+
+    number: int
+    items: int  # for each thread
+    counts: Buffer
+    summed: bool
+
+
+def keep_best(step: Step, job: Job) -> None:
+    """Leaves the best k in the results, not yet sorted, but with ties in order."""
+    x, _, values, indices, rows, width, k = job
+    searches = _search(step, job)
+    tiles = _count_bins(step, job, "ByBound", searches)
+    step.launch(
+        RADIX_CU["keep_tiles", x.dtype, indices.dtype, tiles.items],
+        *(x, values, indices, tiles.counts, width, k, tiles.number, tiles.summed, searches),
+        blocks=rows * tiles.number,
+    )
+
+
+def sort(step: Step, job: Job) -> None:
+    """A pass for each byte, from the lowest. They go back and forth between scratch and the results."""
+    passes = job.x.dtype.itemsize
+    if passes == 1:
+        return _sort_by_byte(step, job, 0)
+    if job.k < job.width:
+        keep_best(step, job)
+        job = job.after(job)
+    there = job.in_scratch(step, job.k)
+    back = job.after(there)
+    for byte in range(0, passes, 2):
+        _sort_by_byte(step, there.after(back) if byte else there, byte)
+        _sort_by_byte(step, back, byte + 1)
+
+
+def _sort_by_byte(step: Step, job: Job, byte: int) -> None:
+    x, origins, values, indices, rows, width, k = job
+    tiles = _count_bins(step, job, "ByByte", byte)
+    step.launch(
+        RADIX_CU["sort_by_byte", x.dtype, indices.dtype, tiles.items],
+        *(x, origins, values, indices, tiles.counts, width, k, tiles.number, tiles.summed, byte),
+        blocks=rows * tiles.number,
+        resident=RESIDENT,
+    )
+
+
+def _search(step: Step, job: Job) -> Buffer:
+    x, rows, width, k = job.x, job.rows, job.width, job.k
+    parts = min(pieces(FULL_GRID, rows), width // LEAST_PART)
+    if parts <= 1:
+        searches = step.scratch(uint64, [rows, SEARCH_WORDS])
+        step.launch(SEARCH_CU["search_rows", x.dtype], x, searches, width, k, blocks=rows)
+        return searches
+    searches, histograms = zeroed_words(step, rows * SEARCH_WORDS), zeroed_words(step, rows << DIGIT_BITS)
+    count, settle = SEARCH_CU["count_digits", x.dtype], SEARCH_CU["settle_digit", x.dtype]
+    for _digit in range(pieces(8 * x.dtype.itemsize, DIGIT_BITS)):
+        step.launch(count, x, searches, histograms, width, parts, blocks=rows * parts)
+        step.launch(settle, searches, histograms, k, blocks=rows)
+    return searches
+
+
+def most_items(value: DType, index: DType) -> int:
+    return min(MOST_ITEMS, TILE_BYTES // THREADS // (value.itemsize + index.itemsize))
+
+
+def _count_bins(step: Step, job: Job, rule: str, setting: Buffer | int) -> Tiles:
+    x, rows, width = job.x, job.rows, job.width
+    tiles = pieces(width, THREADS * most_items(x.dtype, job.indices.dtype))
+    items = pieces(width, THREADS * tiles)
+    counts = step.scratch(uint32 if width < 2**32 else uint64, [rows, tiles, BINS[rule]])
+    code = RADIX_CU["count_bins", x.dtype, f"{rule}<{x.dtype.name}>"]
+    step.launch(code, x, counts, width, tiles, THREADS * items, setting, blocks=rows * tiles)
+    if summed := tiles > FEW_TILES:
+        scan_tiles(step, counts, counts)
+    return Tiles(tiles, items, counts, summed)
