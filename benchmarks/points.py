@@ -188,7 +188,9 @@ def select(point: Point) -> Case:
         return [rng.random(point.rows) < 0.5, fill(point, rng)[..., 0], fill(point, rng)[..., 0]]
 
     job = dataclasses.replace(workloads.select_rows("", point.rows, point.length), inputs=inputs)
-    return Case(job, tr.raw_ops.Select, lambda ins, outs: _same(outs[0], job.numpy(np, *ins)))
+    return Case(
+        job, tr.raw_ops.Select, lambda ins, outs: _same(outs[0], job.numpy(np, *ins).astype(point.dtype))
+    )
 
 
 FAMILIES = {"topk": top_k, "scan": scan, "slice": slice_, "select": select}
