@@ -2,11 +2,12 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 from tailrace.kernels.cpu import copy, select
+from tailrace.kernels.cpu.copy.shuffles import LEAST_RUNS
 from tailrace.kernels.cpu.moves import STREAM_BYTES
 from tailrace.registry.layout import Layout
 from tests.native_harness import GUARDS, JUNK, Harness
@@ -53,6 +54,7 @@ COPIES = {
     "a repeated column": lambda x: np.broadcast_to(x((77, 1)), (77, 3)),
     "a transpose": lambda x: x((2, 67, 131)).transpose(0, 2, 1),
     "a thin transpose": lambda x: x((17, 131)).T,
+    "a staged transpose": lambda x: x((70, copy.CONFLICTING_STRIDE))[:, :67].T,
     "colours to planes": lambda x: x((2100, 3)).T,
     "planes to colours": lambda x: x((3, 700)).T,
     "rank 9": lambda x: x((3,) * 9)[(slice(1, None),) * 9],
@@ -87,9 +89,26 @@ def test_copy_between_any_views(data, dtype, threads):
     check_copy(source, target, threads, data.draw(st.sampled_from(GUARDS)))
 
 
-@pytest.mark.parametrize("width", [STREAM_BYTES // 3 + 1, STREAM_BYTES // 3 + 77])
-def test_large_outputs_are_streamed(width):
-    source = noise((3, STREAM_BYTES // 3 + 77), "uint8")[:, :width]
+@SEEDED
+@given(
+    st.sampled_from(["uint8", "uint16", "uint32", "uint64"]),
+    st.sampled_from([1, 2, 3, 4, 5, copy.SHORT_AXIS - 1]),
+    st.sampled_from([1, -1, 0, 2]),
+    st.sampled_from([1, 1, -1, 0, 3]),
+    st.integers(0, 2),
+    st.sampled_from(GUARDS),
+)
+def test_small_items_are_shuffled(dtype, size, within, between, gap, guard):
+    lines, count = 3, LEAST_RUNS // 3 + 1 + gap
+    whole = noise((lines, (count + 1) * abs(between) or 1, size * abs(within) + gap or 1), dtype)
+    view = whole[:, :: between or 1, :: within or 1][:, :count, : size if within else 1]
+    source = np.broadcast_to(view, (lines, count, size))
+    check_copy(source, np.empty((lines, count + gap, size), dtype)[:, gap:], 3, guard)
+
+
+@pytest.mark.parametrize("run", [48, 128, STREAM_BYTES // 3 + 1, STREAM_BYTES // 3 + 77])
+def test_large_outputs_are_streamed(run):
+    source = noise((STREAM_BYTES // run + 1, run + 5), "uint8")[:, :run]
     check_copy(source, np.empty_like(source), 3, "after")
 
 
@@ -105,7 +124,10 @@ def test_offsets_are_read_during_the_run(layout):
 
 
 @SEEDED
-@given(st.sampled_from([1, 2, 7, 300]), st.sampled_from([*SIZES, 2047, 2048, 2049]), st.sampled_from(GUARDS))
+@given(
+    st.sampled_from([1, 2, 7, 16, 300]), st.sampled_from([*SIZES, 2047, 2048, 2049]), st.sampled_from(GUARDS)
+)
+@example(STREAM_BYTES // 96 + 1, 96, "after")
 def test_select_rows(rows, width, guard):
     t, step = noise((rows, width), "uint8"), Harness(3, guard)
     condition = noise((rows,), "uint8") < 50

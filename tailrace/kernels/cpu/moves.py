@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from tailrace.kernels.cpu.layer import (
     CACHE_LINE,
@@ -29,7 +29,11 @@ STREAM_BYTES = 8 << 20
 AHEAD_BYTES = 1024  # that are prefetched. The processor's own prefetcher loses the trail at every gap
 SHUFFLE_BYTES = 16  # x86 interleaves cheaply only within parts of a register that are this wide
 
-Mover = tuple[int, str]  # the bytes that one instruction moves, and how such pieces cover a run
+
+class Mover(NamedTuple):
+    width: int  # the bytes that one instruction moves
+    pieces: str  # how many of them cover a run: one, two or many
+    streams: bool = False
 
 
 def as_bytes(x: Buffer, skip: int = 0) -> Buffer:
@@ -37,22 +41,39 @@ def as_bytes(x: Buffer, skip: int = 0) -> Buffer:
     return Buffer(x.storage, uint8, Layout((), (), x.byte_offset + skip))
 
 
-def mover_for(run: int) -> Mover:
-    """One of a few kinds of code, which between them move runs of any number of bytes."""
+def mover_for(run: int, streams: bool = False) -> Mover:
+    """One of a few kinds of code, which between them move runs of any number of bytes.
+
+    `streams` suits runs that lie end to end in the target, and needs a `fence` at the end of the task.
+    """
+    if streams and run > SHUFFLE_BYTES and run % SHUFFLE_BYTES == 0:
+        return Mover(min(run & -run, VECTOR_BYTES), "many", streams=True)
     width = min(1 << run.bit_length() - 1, VECTOR_BYTES)
-    return width, "one" if run == width else "two" if run <= 2 * width else "many"
+    return Mover(width, "one" if run == width else "two" if run <= 2 * width else "many")
 
 
-def move(target: Pointer, source: Pointer, run: Any, mover: Mover) -> None:
-    """The last piece overlaps the one before, so nothing outside the run is touched."""
-    width, pieces = mover
+def move(target: Pointer, source: Pointer, run: Any, mover: Mover, upcoming: Pointer | None = None) -> None:
+    """The last piece overlaps the one before, so nothing outside the run is touched.
+
+    The source of a later run, `upcoming`, is prefetched meanwhile.
+    """
+    width, pieces, streams = mover
+
+    def piece(at: Any) -> None:
+        if upcoming is not None and width >= SHUFFLE_BYTES:
+            upcoming.prefetch(at)
+        if streams:
+            put(target + at, source.load(at, width), streams=True)
+        else:
+            copy_bytes(target + at, source + at, width)
+
     if pieces == "many":
         with loop(0, run - width, width) as at:
-            target.store(at, source.load(at, width))
+            piece(at)
     else:
-        copy_bytes(target, source, width)
+        piece(0)
     if pieces != "one":
-        copy_bytes(target + (run - width), source + (run - width), width)
+        piece(run - width)
 
 
 def put(target: Pointer, x: Value, streams: bool) -> None:

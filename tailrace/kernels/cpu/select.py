@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 from tailrace.kernels.cpu.layer import (
     CACHE_LINE,
     Pointer,
     Value,
+    copy_bytes,
+    either,
     fence,
     jit,
-    larger,
     loop,
+    runs_of,
     share,
     smaller,
     tasks_for,
     where,
 )
 from tailrace.kernels.cpu.moves import (
+    AHEAD_BYTES,
     BLOCK_BYTES,
     BYTES_PER_CYCLE,
+    SHUFFLE_BYTES,
     STREAM_BYTES,
     Mover,
     as_bytes,
@@ -27,7 +33,23 @@ from tailrace.kernels.cpu.moves import (
 )
 from tailrace.kernels.native import Buffer, Step
 from tailrace.registry import kernel
-from tailrace.registry.dtypes import PLAIN
+from tailrace.registry.dtypes import PLAIN, uint8
+
+THIN_BYTES = 8  # up to which both sides of a row are read, so that several rows can be chosen at once
+
+
+class Job(NamedTuple):
+    """The data is bytes, of which each row has a `run`."""
+
+    condition: Any
+    t: Any
+    e: Any
+    out: Any
+    rows: Any
+    run: Any
+
+    def chosen(self, row: Value) -> Pointer:
+        return either(self.condition[row], self.t, self.e) + row * self.run
 
 
 @kernel("Select", device="cpu", dtypes=PLAIN, native=True)
@@ -35,31 +57,46 @@ def select(step: Step, condition: Buffer, t: Buffer, e: Buffer) -> None:
     rows = condition.size
     run = t.size // rows * t.dtype.itemsize
     streams = rows * run >= STREAM_BYTES
-    code = _long_rows(streams=streams) if run >= BLOCK_BYTES else _short_rows(mover=mover_for(run))
-    tasks = tasks_for(step, rows * (1 + run / BYTES_PER_CYCLE))
-    step.launch(code, condition, *map(as_bytes, (t, e, *step.outputs)), rows, run, tasks=tasks)
-
-
-def _chosen(condition: Value, t: Pointer, e: Pointer) -> Pointer:
-    return Pointer.at(where(condition, t.address, e.address), t.dtype)
-
-
-@jit
-def _short_rows(
-    condition: Pointer, t: Pointer, e: Pointer, out: Pointer, rows: Value, run: Value, *, mover: Mover
-) -> None:
-    with loop(*share(rows)) as row:
-        move(out + row * run, _chosen(condition[row], t, e) + row * run, run, mover)
+    if run <= THIN_BYTES:
+        code = _thin_rows(run=run)
+    elif run < BLOCK_BYTES:
+        code = _short_rows(mover=mover_for(run, streams), prefetches=run >= CACHE_LINE)
+    else:
+        code = _long_rows(streams=streams)
+    job = Job(condition, as_bytes(t), as_bytes(e), as_bytes(step.outputs[0]), rows, run)
+    step.launch(code, *job, tasks=tasks_for(step, rows * (1 + run / BYTES_PER_CYCLE)))
 
 
 @jit
-def _long_rows(
-    condition: Pointer, t: Pointer, e: Pointer, out: Pointer, rows: Value, run: Value, *, streams: bool
-) -> None:
+def _thin_rows(job: Job, *, run: int) -> None:
+    """A vector of conditions is spread over `run` vectors of data."""
+    width = SHUFFLE_BYTES
+    start, stop = share(job.rows, width)
+    whole = stop - (stop - start) % width
+    with loop(start, whole, width) as row:
+        conditions = job.condition.cast(uint8).load(row, width)
+        for skip in range(0, width * run, width):
+            mask, at = conditions.shuffle((skip + lane) // run for lane in range(width)), row * run + skip
+            job.out.store(at, where(mask == 0, job.e.load(at, width), job.t.load(at, width)))
+    with loop(whole, stop) as row:
+        copy_bytes(job.out + row * run, job.chosen(row), run)
+
+
+@jit
+def _short_rows(job: Job, *, mover: Mover, prefetches: bool) -> None:
+    """Rows that share cache lines make both sides one stream each, which needs no prefetching."""
+    ahead = AHEAD_BYTES // job.run + 1
+    with loop(*share(job.rows)) as row:
+        upcoming = job.chosen(smaller(row + ahead, job.rows - 1)) if prefetches else None
+        move(job.out + row * job.run, job.chosen(row), job.run, mover, upcoming)
+    if mover.streams:
+        fence()
+
+
+@jit
+def _long_rows(job: Job, *, streams: bool) -> None:
     """Tasks share bytes and not rows, so that a few huge rows keep every thread busy."""
-    start, stop = share(rows * run, CACHE_LINE)
-    with loop(start // run, (stop + run - 1) // run) as row:
-        at, end = larger(row * run, start), smaller((row + 1) * run, stop)
-        move_block(out + at, _chosen(condition[row], t, e) + at, end - at, streams)
+    with runs_of(*share(job.rows * job.run, CACHE_LINE), job.run) as (row, at, count):
+        move_block(job.out + (row * job.run + at), job.chosen(row) + at, count, streams)
     if streams:
         fence()

@@ -1,0 +1,110 @@
+"""The one copy between views: slices, concatenation, padding, fills, reversals and transposes.
+
+Whatever is contiguous on both sides counts as one item, a *run* of bytes, so dtypes play no part.
+The axes that are left are walked in the target's order, and each task takes a stretch of that walk.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+from tailrace.kernels.cpu.copy.loops import Item, blocks, few_bytes, items, tiles, transposed
+from tailrace.kernels.cpu.copy.shuffles import shuffle_for
+from tailrace.kernels.cpu.copy.walk import SINGLE, TILE, Axis, Ends, flat
+from tailrace.kernels.cpu.layer import CACHE_LINE, VECTOR_BYTES, Code, tasks_for
+from tailrace.kernels.cpu.moves import (
+    AHEAD_BYTES,
+    BLOCK_BYTES,
+    BYTES_PER_CYCLE,
+    SHUFFLE_BYTES,
+    STREAM_BYTES,
+    UNSIGNED,
+    as_bytes,
+    mover_for,
+)
+from tailrace.kernels.native import Buffer, Step
+from tailrace.registry import Ints
+from tailrace.registry.layout import Layout
+
+SHORT_AXIS = 12  # a loop over fewer small runs than this costs more to start than to run, so it is unrolled
+# A transpose is staged if its source comes from afar, or if its rows evict each other from the nearest cache.
+STAGED_BYTES = 2 << 20
+CONFLICTING_STRIDE = 1024  # bytes, or any multiple
+
+
+def copy(
+    step: Step, source: Buffer, target: Buffer, take: Buffer | None = None, put: Buffer | None = None
+) -> None:
+    itemsize = source.dtype.itemsize
+    code, arguments, skips, cycles = _plan(source.shape, source.strides, target.strides, itemsize)
+    ends = Ends(as_bytes(source, skips[0]), as_bytes(target, skips[1]), take, put, itemsize)
+    step.launch(code, *ends, *arguments, tasks=tasks_for(step, cycles))
+
+
+@functools.lru_cache(1024)
+def _plan(
+    shape: Ints, source: Ints, target: Ints, itemsize: int
+) -> tuple[Code, tuple[Any, ...], Ints, float]:
+    """The code, its last arguments, the bytes to skip on each side, and the cost."""
+    axes, skips = _in_target_order(Layout(shape, source), Layout(shape, target), itemsize)
+    run = axes.pop(0).size * itemsize if axes and axes[0][1:] == (itemsize, itemsize) else itemsize
+    runs = math.prod(axis.size for axis in axes)
+    return *_choose(run, runs, axes), skips, runs * (1 + run / BYTES_PER_CYCLE)
+
+
+def _choose(run: int, runs: int, axes: list[Axis]) -> tuple[Code, tuple[Any, ...]]:
+    large = runs * run >= STREAM_BYTES
+    if run >= BLOCK_BYTES:
+        return blocks(streams=large), (flat([Axis(run, 1, 1), *axes]),)
+    if not axes:
+        return few_bytes(), (run,)
+    gapless = axes[-1].size * axes[-1].target == runs * run
+    short = axes.pop(0) if _is_short(axes, run) else SINGLE
+    across = _across(axes, run) if short is SINGLE else None
+    along, *outer = axes
+    mover = mover_for(run, streams=large and gapless and across is None)
+    item = Item(mover, short.size, shuffle_for(run, runs, short, along))
+    if across is None:
+        ahead = min(AHEAD_BYTES // (run * short.size) + 1, along.size)
+        return items(item=item), (run, *short, ahead, flat(axes))
+    bands = Axis(-(-across.size // TILE), across.source * TILE, across.target * TILE)
+    arguments = *across, flat([along, bands, *outer])
+    if run in UNSIGNED and along.target == across.source == run and across.size * run >= SHUFFLE_BYTES:
+        for width in (min(VECTOR_BYTES, 2 * SHUFFLE_BYTES), SHUFFLE_BYTES):
+            if along.size * run >= width:
+                staged = runs * run >= STAGED_BYTES or along.source % CONFLICTING_STRIDE == 0
+                return transposed(dtype=UNSIGNED[run], rows=width // run, staged=staged), arguments
+    return tiles(item=item), (run, *arguments)
+
+
+def _in_target_order(source: Layout, target: Layout, itemsize: int) -> tuple[list[Axis], tuple[int, int]]:
+    """Merged axes along which the target ascends, the innermost first, and where each side then starts."""
+    axes: list[Axis] = []
+    source_skip = target_skip = 0
+    for n, a, b in sorted(zip(source.shape, source.strides, target.strides), key=lambda axis: abs(axis[2])):
+        a, b = a * itemsize, b * itemsize
+        if b < 0:
+            source_skip, target_skip, a, b = source_skip + (n - 1) * a, target_skip + (n - 1) * b, -a, -b
+        if axes and (a, b) == (axes[-1].source * axes[-1].size, axes[-1].target * axes[-1].size):
+            axes[-1] = axes[-1]._replace(size=axes[-1].size * n)
+        elif n != 1:
+            axes.append(Axis(n, a, b))
+    return axes, (source_skip, target_skip)
+
+
+def _is_short(axes: list[Axis], run: int) -> bool:
+    """Whether the innermost axis should be part of an item."""
+    if len(axes) == 1 or run >= CACHE_LINE:
+        return False
+    transposes = run in UNSIGNED and axes[1].source == run and axes[0].size * run >= SHUFFLE_BYTES
+    return axes[0].size < min(SHORT_AXIS, axes[1].size) and not transposes
+
+
+def _across(axes: list[Axis], run: int) -> Axis | None:
+    """Removes the axis that should form tiles with the innermost one, if the source is denser along any."""
+    if len(axes) == 1 or run >= CACHE_LINE:
+        return None
+    nearest = min(range(1, len(axes)), key=lambda i: abs(axes[i].source) or math.inf)
+    return axes.pop(nearest) if 0 < abs(axes[nearest].source) < min(abs(axes[0].source), CACHE_LINE) else None
