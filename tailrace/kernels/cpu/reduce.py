@@ -84,9 +84,8 @@ def _columns(
             for at, mask in vectors(0, columns, lanes):
                 band = variable(splat(identity(kind, wide), lanes=lanes))
                 with loop(top, smaller(top + BAND, stop)) as row:
-                    band.set(
-                        combine(band.get(), source.load(row * strides[1] + at, lanes, mask).astype(wide))
-                    )
+                    terms = source.load(row * strides[1] + at, lanes, mask).astype(wide)
+                    band.set(combine(band.get(), terms))
                 totals.store(at, combine(totals.load(at, lanes), band.get().astype(totals.dtype)))
         for at, mask in vectors(0, columns, lanes):
             out.store(line * inner + column + at, totals.load(at, lanes).astype(out.dtype), mask)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any, NamedTuple
+
 from tailrace.kernels.cpu.layer import (
     Pointer,
     Value,
@@ -30,7 +32,31 @@ from tailrace.registry.dtypes import float32, int32, int64
 
 CYCLES_PER_BOX = 30
 INDEX_MASK = (1 << 32) - 1
-FIELDS = 5  # of a box that is kept: top, left, bottom, right and area
+
+
+class Box(NamedTuple):
+    """Scalars for one box, vectors for several, or a Pointer each for those that are kept."""
+
+    top: Any
+    left: Any
+    bottom: Any
+    right: Any
+    area: Any
+
+    @staticmethod
+    def between(y0: Value, x0: Value, y1: Value, x1: Value) -> Box:
+        top, left, bottom, right = minimum(y0, y1), minimum(x0, x1), maximum(y0, y1), maximum(x0, x1)
+        return Box(top, left, bottom, right, (bottom - top) * (right - left))
+
+    def overlap(self, other: Box) -> Value:
+        """Intersection over union. A corner that is NaN makes it NaN, which passes no threshold."""
+        tall = larger(smaller(self.bottom, other.bottom) - larger(self.top, other.top), 0)
+        wide = larger(smaller(self.right, other.right) - larger(self.left, other.left), 0)
+        common = tall * wide
+        return common / (self.area + other.area - common)
+
+
+FIELDS = len(Box._fields)
 
 
 @kernel("_Suppress", device="cpu", native=True, strided=True)
@@ -65,23 +91,19 @@ def _suppress(
     least_score: Value,
 ) -> None:
     batch, classes, n = shape
-    heap, kept = heaps + worker() * n, [all_kept + (worker() * FIELDS + i) * room for i in range(FIELDS)]
+    heap = heaps + worker() * n
+    kept = Box._make(all_kept + (worker() * FIELDS + i) * room for i in range(FIELDS))
     with loop(*share(batch * classes)) as row:
         image, label = row // classes, row % classes
-        size, found = variable(0), variable(0)
-        with loop(n) as i:
-            score = scores[image * score_strides[0] + label * score_strides[1] + i * score_strides[2]]
-            heap[size.get()] = _key(score, i)
-            size.add((score > least_score.astype(float32)).astype(int64))
-        with loop(size.get() // 2 - 1, -1, -1) as i:
-            _sink(heap, size.get(), i, heap[i])
+        ours = scores + (image * score_strides[0] + label * score_strides[1])
+        size, found = variable(_heap_of(heap, ours, n, score_strides[2], least_score)), variable(0)
         with forever():
             leave_if((size.get() == 0) | (found.get() == limit))
             index = ~heap[0] & INDEX_MASK
             size.add(-1)
             _sink(heap, size.get(), constant(0), heap[size.get()])
             corners = boxes + image * box_strides[0] + index * box_strides[1] + label * box_strides[2]
-            box = _fields(*(corners[i * box_strides[3]] for i in range(4)))
+            box = Box.between(*(corners[i * box_strides[3]] for i in range(4)))
             with when(~_overlaps(box, kept, found.get(), most_overlap.astype(float32))):
                 for field, value in zip(kept, box):
                     field[found.get()] = value
@@ -90,6 +112,18 @@ def _suppress(
         counts[row] = found.get().astype(int32)
         with loop(found.get(), limit) as i:
             indices[row * limit + i] = 0
+
+
+def _heap_of(heap: Pointer, scores: Pointer, count: Value, stride: Value, least: Value) -> Value:
+    """Makes a heap of the scores that are above `least`, and gives its size."""
+    size = variable(0)
+    with loop(count) as i:
+        score = scores[i * stride]
+        heap[size.get()] = _key(score, i)
+        size.add((score > least.astype(float32)).astype(int64))
+    with loop(size.get() // 2 - 1, -1, -1) as i:
+        _sink(heap, size.get(), i, heap[i])
+    return size.get()
 
 
 def _key(score: Value, index: Value) -> Value:
@@ -113,21 +147,10 @@ def _sink(heap: Pointer, size: Value, start: Value, key: Value) -> None:
     heap[hole.get()] = key
 
 
-def _fields(y0: Value, x0: Value, y1: Value, x1: Value) -> tuple[Value, ...]:
-    top, left, bottom, right = minimum(y0, y1), minimum(x0, x1), maximum(y0, y1), maximum(x0, x1)
-    return top, left, bottom, right, (bottom - top) * (right - left)
-
-
-def _overlaps(box: tuple[Value, ...], kept: list[Pointer], count: Value, threshold: Value) -> Value:
-    """A corner that is NaN makes the area NaN, and such a box overlaps nothing."""
+def _overlaps(box: Box, kept: Box, count: Value, threshold: Value) -> Value:
     width, hit = lanes(float32), variable(False)
     with loop(0, count, width) as at:
-        top, left, bottom, right, area = (field.load(at, width) for field in kept)
-        tall = larger(smaller(bottom, box[2]) - larger(top, box[0]), 0)
-        wide = larger(smaller(right, box[3]) - larger(left, box[1]), 0)
-        common = tall * wide
-        hit.set(
-            ((common / (area + box[4] - common) > threshold) & first(smaller(count - at, width), width)).any()
-        )
+        others = Box._make(field.load(at, width) for field in kept)
+        hit.set(((others.overlap(box) > threshold) & first(smaller(count - at, width), width)).any())
         leave_if(hit.get())
     return hit.get()

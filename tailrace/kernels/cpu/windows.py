@@ -136,7 +136,16 @@ def _launch(
     pieces = max(1, width.size // max(LEAST_RUN, RESULT_BYTES // (channels * x.dtype.itemsize)))
     length = -(-width.size // pieces)
     runs = out.size // (channels * width.size) * -(-width.size // length)
-    operands = x, filter and step.dense(filter), out, *axes, x.strides[0], channels, runs, length
+    operands = (
+        x,
+        filter and step.dense(filter),
+        out,
+        *itertools.chain(*axes),
+        x.strides[0],
+        channels,
+        runs,
+        length,
+    )
     tasks = tasks_for(step, cycles, runs)
     return step.launch(_slide(window=window), *operands, *finishing(step, epilogue), tasks=tasks)
 
@@ -146,9 +155,9 @@ def _slide(
     x: Pointer,
     filter: Pointer | None,
     out: Pointer,
-    deep: tuple[Value, ...],
-    down: tuple[Value, ...],
-    across: tuple[Value, ...],
+    depth: Axis,
+    height: Axis,
+    width: Axis,
     image_step: Value,
     channels: Value,
     runs: Value,
@@ -158,7 +167,7 @@ def _slide(
     window: Window,
 ) -> None:
     """A run is at most `length` outputs in one line."""
-    depth, height, width = axes = Axis(*deep), Axis(*down), Axis(*across)
+    axes = depth, height, width
     runs_per_line = (width.size + length - 1) // length
     with loop(*share(runs)) as number:
         line, start = number // runs_per_line, number % runs_per_line * length
