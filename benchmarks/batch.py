@@ -37,20 +37,8 @@ def write_model(path: Path, layers: int) -> None:
 def job(model: Path, shards: list[Path], cluster: LocalCluster) -> tuple[float, int, int]:
     """Its seconds, and the peak megabytes of the client and of a worker."""
     with tempfile.TemporaryDirectory() as out:
-        options = [
-            "--out",
-            out,
-            "-o",
-            "best",
-            "--scheduler",
-            cluster.scheduler_address,
-            "--threads",
-            1,
-            "--batch-size",
-            256,
-            "--json",
-        ]
-        command = [sys.executable, "-m", "tailrace", "batch", *map(str, [model, *shards, *options])]
+        options = f"-o best --scheduler {cluster.scheduler_address} --threads 1 --batch-size 256 --json"
+        command = [sys.executable, "-m", "tailrace", "batch", model, *shards, "--out", out, *options.split()]
         client, peak = psutil.Popen(command, stdout=subprocess.PIPE), 0
         while client.poll() is None:
             peak = max(peak, client.memory_info().rss)
@@ -82,9 +70,8 @@ def main() -> None:
                 job(light, shards[: args.shards], cluster)
                 seconds, _, _ = job(heavy, shards[: args.shards], cluster)
                 first = first or seconds
-                print(
-                    f"{workers} workers: {seconds:.1f} s, {first / seconds:.2f}x; {starting:.1f} s to start"
-                )
+                gain = first / seconds
+                print(f"{workers} workers: {seconds:.1f} s, {gain:.2f}x; {starting:.1f} s to start")
                 for count in (args.shards, len(shards)) if workers == args.workers[-1] else ():
                     _, client, worker = job(light, shards[:count], cluster)
                     print(f"{count} shards: client {client} MB, worker {worker} MB", flush=True)

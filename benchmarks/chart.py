@@ -41,13 +41,10 @@ def main() -> None:
     parser.add_argument("panels", nargs="+", metavar="TITLE=FILE")
     args = parser.parse_args()
 
-    pyplot.rcParams.update(
-        {"svg.fonttype": "none", "svg.hashsalt": "tailrace"}
-    )  # small, and the same each time
+    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "tailrace"})  # small and repeatable
     count = len(args.panels)
-    figure, grid = pyplot.subplots(
-        1, count, figsize=(2 + 4 * count, 6), sharey=True, squeeze=False, layout="tight"
-    )
+    figure = pyplot.figure(figsize=(2 + 4 * count, 6), layout="tight")
+    grid = figure.subplots(1, count, sharey=True, squeeze=False)
     for axes, panel in zip(grid[0], args.panels):
         title, _, path = panel.rpartition("=")
         draw(axes, title, json.loads(Path(path).read_text()))

@@ -1,12 +1,13 @@
 """What tailrace costs besides its kernels: a call, a large graph, a loop whose shapes change, and memory.
 
 python overheads.py [call] [nodes] [growing] [memory]
+
+It needs psutil, which the `cluster` extra brings.
 """
 
 from __future__ import annotations
 
 import argparse
-import mmap
 import tempfile
 import time
 import timeit
@@ -15,6 +16,7 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+import psutil
 
 import tailrace as tr
 
@@ -22,10 +24,6 @@ import tailrace as tr
 def least(work: Callable[[], object], number: int = 1) -> float:
     work()
     return min(timeit.repeat(work, number=number, repeat=7)) / number
-
-
-def resident_megabytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE >> 20
 
 
 def call() -> None:
@@ -68,9 +66,8 @@ def growing() -> None:
 
         _, rows = tr.while_loop(lambda i, _: i < 500, turn, [0, row], shape_invariants=[[], [None, 256]])
     feeds = {row: np.ones((1, 256), np.float32)}
-    planned, reference = (
-        least(partial(tr.Session(graph, compile=c).run, rows, feeds)) for c in (True, False)
-    )
+    sessions = tr.Session(graph), tr.Session(graph, compile=False)
+    planned, reference = (least(partial(session.run, rows, feeds)) for session in sessions)
     print(f"growing loop: {planned * 1e3:.0f} ms planned, {reference * 1e3:.0f} ms with compile=False")
 
 
@@ -87,7 +84,7 @@ def memory() -> None:
         for quarter in np.split(requests, 4):
             for shape in quarter:
                 session.run(y, {x: np.ones(shape, np.float32)})
-            sizes.append(resident_megabytes())
+            sizes.append(psutil.Process().memory_info().rss >> 20)
         print(f"{label}: {sizes} MB")
 
 

@@ -30,9 +30,8 @@ def build(embeddings=None, prices=None):
         max_price = tr.placeholder("float32", [], name="max_price")
         k = tr.placeholder("int32", [], name="k")  # a const input: each value of it gets its own plan
         similarity = tr.matmul(queries, embeddings, transpose_b=True)
-        scores, ids = tr.top_k(
-            tr.where(prices <= max_price, similarity, -np.inf), tr.minimum(k, tr.size(prices))
-        )
+        affordable = tr.where(prices <= max_price, similarity, -np.inf)
+        scores, ids = tr.top_k(affordable, tr.minimum(k, tr.size(prices)))
         tr.identity(scores, name="scores")
         tr.where(scores > -np.inf, ids, -1, name="ids")  # -1 where fewer than k items pass
     return graph
@@ -44,9 +43,8 @@ def search_shards(embeddings, prices, feeds, device="cpu"):
 
     with build() as graph:  # map_blocks joins the shards' results along the first axis
         candidates = [tr.transpose(graph.tensor(name)) for name in ("ids", "scores")]
-    ids, scores = tr.map_blocks(
-        graph, feeds | {"embeddings": embeddings, "prices": prices}, candidates, device=device
-    )
+    items = {"embeddings": embeddings, "prices": prices}
+    ids, scores = tr.map_blocks(graph, feeds | items, candidates, device=device)
     first_items = np.repeat(np.cumsum([0, *embeddings.chunks[0][:-1]]), ids.chunks[0])
     ids, scores = (x.T for x in dask.compute(ids, scores))
     ids = np.where(ids < 0, -1, ids + first_items).astype(np.int32)

@@ -73,5 +73,6 @@ def scratch_registry():
     yield
     for name in [name for name in set(OPS) - before if not OPS[name].rule.__module__.startswith("tailrace.")]:
         del OPS[name]
+        KERNELS.pop(name, None)
     for kernels in KERNELS.values():
         kernels[:] = [kernel for kernel in kernels if kernel.builtin or kernel in before]

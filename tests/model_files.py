@@ -75,6 +75,15 @@ def loop(frame, first, limit, step):
     ]
 
 
+def in_tensorflow(path, fetches, feeds):
+    """What TensorFlow computes from a GraphDef's file."""
+    import tensorflow.compat.v1 as tf
+
+    with tf.Graph().as_default(), tf.Session() as session:
+        tf.import_graph_def(tf.GraphDef.FromString(path.read_bytes()), name="")
+        return session.run(fetches, feeds)
+
+
 def varint(number):
     return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + varint(number >> 7)
 

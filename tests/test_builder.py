@@ -33,6 +33,8 @@ FUNCTIONS = {
         np.pad(X, [[0, 1], [1, 0]], constant_values=9),
     ),
     "reflect": (lambda x: tr.pad(x, [[0, 0], [2, 0]], "reflect"), np.pad(X, [[0, 0], [2, 0]], "reflect")),
+    "concat of a lone tensor": (lambda x: tr.concat(x, 0), X),
+    "a variable of many zeros": (lambda x: tr.Variable(tr.zeros([500]))[-3:] + x, X),
     "concat with a list": (lambda x: tr.concat([x[0], [7]], 0), f32([1, -2, 3, 7])),
     "unstack and stack": (lambda x: tr.stack(tr.unstack(x, axis=-1)), X.T),
     "split by sizes": (lambda x: tr.split(x, [1, -1], 1)[1], X[:, 1:]),
@@ -43,7 +45,7 @@ FUNCTIONS = {
     "where": (lambda x: tr.where(x > 0, x, 0), np.maximum(X, 0)),
     "coordinates": (lambda x: tr.where(x < 0), np.argwhere(X < 0)),
     "mask": (lambda x: x[x > 0], X[X > 0]),
-    "one_hot": (lambda x: tr.one_hot([1, 5], 2, off_value=-1), i32([[-1, 1], [-1, -1]])),
+    "one_hot": (lambda x: tr.one_hot([1, 5], 2, off_value=-1, axis=None), i32([[-1, 1], [-1, -1]])),
     "sequence_mask": (lambda x: tr.sequence_mask([1, 2]), np.array([[True, False], [True, True]])),
     "top_k": (lambda x: tr.top_k(x, 2).indices, i32([[2, 0], [1, 2]])),
     "reduce all axes": (tr.reduce_sum, X.sum()),
@@ -106,6 +108,8 @@ MISTAKES = {
     "a float as an index": (lambda x: x[0.0], "integer scalar"),
     "truth": (lambda x: x[0, 0] > 0 or x, "use cond or where"),
     "iterating an unknown size": (list, "not known yet"),
+    "a mask that is too short": (lambda x: tr.boolean_mask(x[0], [True]), r"mask must have the shape \[3\]"),
+    "a variable that starts from a feed": (tr.Variable, "must start from a constant"),
     "half a where": (lambda x: tr.where(x > 0, x), "both x and y"),
     "constant that cannot fill": (lambda x: tr.constant([1, 2], shape=[3]), "cannot fill"),
     "mistyped attribute": (lambda x: tr.raw_ops.TopKV2(x, 1, sortd=True), 'did you mean "sorted"'),
@@ -130,6 +134,18 @@ def test_unknown_ranks_are_settled_by_the_run(session):
     peak, first = session(graph).run(results, {x: CUBE})
     assert peak == 23
     assert_array_equal(first, CUBE.T[..., 0])
+
+
+def test_a_mask_is_not_broadcast(session):
+    with tr.Graph() as graph:
+        x = tr.placeholder("float32", [None, 3])
+        rows = tr.boolean_mask(x, [True])
+    with pytest.raises(tr.ShapeError, match="cannot take the shape"):
+        session(graph).run(rows, {x: X})
+
+
+def test_a_graphs_methods_are_the_documented_ones():
+    assert [name for name in dir(tr.Graph) if name[0] != "_"] == ["inputs", "outputs", "save", "tensor"]
 
 
 def test_names_are_scoped_and_unique():
@@ -157,7 +173,7 @@ def test_each_session_has_its_own_variables(session):
 
 def test_assertion_runs_when_something_depends_on_it(run):
     def build(x):
-        with tr.control_dependencies([tr.Assert(tr.reduce_all(x > 0), ["not positive"])]):
+        with tr.control_dependencies([tr.Assert(tr.reduce_all(x > 0), "not positive")]):
             return tr.identity(x)
 
     assert_array_equal(run(build, abs(X)), abs(X))

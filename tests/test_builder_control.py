@@ -1,6 +1,7 @@
 """Loops, branches and TensorArrays, as the builder makes them and as files hold them."""
 
 import gc
+import pickle
 import tracemalloc
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 import tailrace as tr
 from tailrace.kernels.arrays.lists import TensorList
+from tests.model_files import in_tensorflow
 
 
 def nested(x):
@@ -16,6 +18,18 @@ def nested(x):
 
     _, state = tr.while_loop(lambda i, _: i < 3, body, (0, {"pair": (1, 2), "sum": 0}))
     return tr.stack([state["sum"], *state["pair"]])
+
+
+def capturing(x):
+    def row(i, total):
+        _, inner = tr.while_loop(lambda j, _: j < i, lambda j, t: (j + 1, t + x), (0, total))
+        return i + 1, tr.cond(i > 1, lambda: inner * 2, lambda: inner)
+
+    return tr.while_loop(lambda i, _: i < 3, row, (0, x))[1]
+
+
+def reordered(x):
+    return tr.cond(x[0] < 0, lambda: {"kept": x, "gap": None}, lambda: {"gap": None, "kept": -x})["kept"]
 
 
 def growing(x):
@@ -68,6 +82,7 @@ def array(size=3, **options):
 # Each is given [3, 1, 2], of unknown length.
 PROGRAMS = {
     "nested variables": (nested, [6, 2, 1]),
+    "nested loops that capture": (capturing, [24, 8, 16]),
     "a shape that changes": (growing, [3, 4, 4, 5]),
     "maximum_iterations": (
         lambda x: tr.while_loop(lambda n: True, lambda n: 2 * n, [1], maximum_iterations=x[0])[0],
@@ -78,6 +93,8 @@ PROGRAMS = {
     "effects in a loop always run": (counted, 6),
     "a loop's body waits for a node outside": (awaited_inside, 3),
     "the other branch does not run": (lambda x: tr.cond(x[0] > 0, lambda: x[1], lambda: x[x[0] + 9]), 1),
+    "a second output in a branch": (lambda x: tr.cond(x[0] > 0, lambda: tr.unstack(x, 3)[1], lambda: 0), 1),
+    "branches whose keys are in another order": (reordered, [-3, -1, -2]),
     "switch_case": (switch, [-3, 10, 20]),
     "scan without an initializer": (lambda x: tr.scan(lambda a, b: 10 * a + b, x), [3, 31, 312]),
     "reversed scan without one": (lambda x: tr.scan(lambda a, b: 10 * a + b, x, reverse=True), [213, 21, 2]),
@@ -95,6 +112,10 @@ PROGRAMS = {
     "a write leaves the old array": (two_versions, [[9, 1, 2], [3, 1, 2]]),
     "scatter and gather": (lambda x: array(4).scatter(x, 10 * x).gather([0, 3]), [0, 30]),
     "split and concat": (lambda x: array(2).split(x, [1, 2]).write(0, [7, 7]).concat(), [7, 7, 1, 2]),
+    # A file holds these in another form, for TensorFlow's sake.
+    "variables": (lambda x: tr.Variable([10, 20, 30]).assign_add(x * tr.Variable(2)), [16, 22, 34]),
+    "the first TopK op": (lambda x: tr.raw_ops.TopK(x, k=1)[0], [3]),
+    "quantised numbers": (lambda x: tr.raw_ops.Dequantize(tr.cast(x, "uint8"), 0.0, 510.0), [6, 2, 4]),
 }
 
 
@@ -113,20 +134,23 @@ def test_program(session, program, want):
 
 
 @programs
-def test_program_survives_a_file(tmp_path, program, want):
-    built(program).save(path := tmp_path / "program.pb")
+@pytest.mark.parametrize("name", ["program.pb", "program.pbtxt"])
+def test_program_survives_a_file(tmp_path, program, want, name):
+    built(program).save(path := tmp_path / name)
     assert tr.Session(tr.load(path), compile=False).run("y", {"x": [3, 1, 2]}).tolist() == want
+
+
+@programs
+def test_program_survives_pickling(program, want):
+    graph, y = pickle.loads(pickle.dumps((graph := built(program), graph.tensor("y"))))
+    assert tr.Session(graph, compile=False).run(y, {"x": [3, 1, 2]}).tolist() == want
 
 
 @pytest.mark.tensorflow
 @programs
 def test_tensorflow_runs_the_file(tmp_path, program, want):
-    import tensorflow.compat.v1 as tf
-
     built(program).save(path := tmp_path / "program.pb")
-    with tf.Graph().as_default(), tf.Session() as session:
-        tf.import_graph_def(tf.GraphDef.FromString(path.read_bytes()), name="")
-        assert session.run("y:0", {"x:0": [3, 1, 2]}).tolist() == want
+    assert in_tensorflow(path, "y:0", {"x:0": [3, 1, 2]}).tolist() == want
 
 
 def loop(body, *variables):
@@ -162,6 +186,7 @@ MISTAKES = {
     "a tensor leaves its loop": (leaked, "has ended"),
     "a gap among cases": (lambda x: tr.switch_case(0, {1: lambda: x}), "without gaps"),
     "map changes dtype": (lambda x: tr.map_fn(lambda n: n > 0, x), "fn_output_signature"),
+    "nothing to map": (lambda x: tr.map_fn(tr.identity, ()), "no tensor"),
     "lengths differ": (lambda x: tr.map_fn(sum, (tr.zeros([2]), tr.zeros([3]))), "lengths of elems"),
     "elements differ": (lambda x: array().write(0, [1]).write(1, [1, 2]), "shapes of the elements"),
 }

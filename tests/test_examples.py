@@ -22,9 +22,8 @@ def tiny_gpt2(tmp_path_factory):
     """A folder with a model whose words are numbers, and its weights."""
     folder, rng = tmp_path_factory.mktemp("gpt2"), np.random.default_rng(3)
     layers = {"ln_1": [1], "ln_2": [1], "attn.c_attn": [1, 3], "attn.c_proj": [1, 1], "mlp.c_fc": [1, 4]}
-    layers = {f"h.0.{name}": sizes for name, sizes in (layers | {"mlp.c_proj": [4, 1]}).items()} | {
-        "ln_f": [1]
-    }
+    layers["mlp.c_proj"] = [4, 1]
+    layers = {f"h.0.{name}": sizes for name, sizes in layers.items()} | {"ln_f": [1]}
     shapes = {"wte.weight": (VOCABULARY, WIDTH), "wpe.weight": (16, WIDTH)}
     for name, sizes in layers.items():
         shapes |= {f"{name}.weight": np.multiply(sizes, WIDTH), f"{name}.bias": sizes[-1] * WIDTH}
@@ -123,16 +122,14 @@ def test_detect(device, tmp_path, capsys):
 
 
 def test_custom_op(device, tmp_path, capsys, scratch_registry):
-    runpy.run_path(EXAMPLES / "custom_op.py")["main"](
-        [path := str(tmp_path / "smooth.pb"), "--device", device]
-    )
+    main = runpy.run_path(EXAMPLES / "custom_op.py")["main"]
+    main([path := str(tmp_path / "smooth.pb"), "--device", device])
     assert capsys.readouterr().out == "[1.5 4.  4.5]\n"
     session = tr.Session(tr.load(path), device=device)
     assert session.run("smooth", {"x": [3, 0, 3, 9], "window": 3}).tolist() == [2, 4]
 
 
 def test_rank_graph(session):
-    ids, mass = session(tr.load(EXAMPLES / "rank.pbtxt")).run(
-        ["ids", "mass"], {"scores": [[5, 0, 5]], "k": 2}
-    )
+    graph = tr.load(EXAMPLES / "rank.pbtxt")
+    ids, mass = session(graph).run(["ids", "mass"], {"scores": [[5, 0, 5]], "k": 2})
     assert (ids.tolist(), mass.tolist()) == ([[0, 2]], [[0.5, 1]])

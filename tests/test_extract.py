@@ -68,9 +68,8 @@ def test_switches_and_merges_in_any_arrangement(program):
             both = list(zip(xs, ys))
             if kind == "switch":
                 for side, tensor in enumerate(tr.raw_ops.Switch(a, predicates[other % PREDICATES])):
-                    known.append(
-                        (tensor, [x if c[other % PREDICATES] == side else None for x, c in zip(xs, choices)])
-                    )
+                    taken = [choice[other % PREDICATES] == side for choice in choices]
+                    known.append((tensor, [x if live else None for x, live in zip(xs, taken)]))
             elif kind == "add":
                 known.append((a + b, [x and y and x + y for x, y in both]))
             elif kind == "wait":

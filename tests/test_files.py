@@ -12,6 +12,7 @@ from numpy import float32 as f32
 from numpy.testing import assert_array_equal
 
 import tailrace as tr
+from tailrace.executor.runtime import KEPT_TEMPORARIES
 from tests.model_files import call, const, function, graph_def, loop, node, placeholder
 
 X, TWO = placeholder("x"), const("two", f32(2))
@@ -86,9 +87,8 @@ def test_graphs(load, session, parts, want):
 
 def test_an_early_placeholder_without_a_shape_takes_any(load):
     old = node("x", "Placeholder", dtype="type: DT_FLOAT", shape="shape {}")
-    assert [
-        load(graph_def([old], version).SerializeToString()).tensor("x").shape for version in (21, 22)
-    ] == [None, ()]
+    graphs = [load(graph_def([old], version).SerializeToString()) for version in (21, 22)]
+    assert [graph.tensor("x").shape for graph in graphs] == [None, ()]
 
 
 def test_an_op_may_be_declared_after_the_graph_is_loaded(load, session, scratch_registry):
@@ -149,7 +149,7 @@ def test_limits_come_before_the_allocation(load, case):
     tracemalloc.start()
     try:
         test_broken_graphs(load, *BROKEN[case])
-        assert tracemalloc.get_traced_memory()[1] < 4 << 20
+        assert tracemalloc.get_traced_memory()[1] < KEPT_TEMPORARIES + (1 << 20)  # a session takes the first
     finally:
         tracemalloc.stop()
 

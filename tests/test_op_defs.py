@@ -33,14 +33,9 @@ def test_declaration_is_tensorflows(name):
     ours, theirs = OPS[name], op_def_registry.get(name)
     many = lambda arg: bool(arg.number_attr or arg.type_list_attr)
     assert list(ours.outputs) == ["*" * many(arg) + arg.name for arg in theirs.output_arg]
-    assert [
-        (NUMBERS.get(i.fixed, 0), i.type_attr or "", i.count_attr or "", i.many) for i in ours.inputs
-    ] == [
-        (arg.type, arg.type_attr or arg.type_list_attr, arg.number_attr, many(arg))
-        for arg in theirs.input_arg
-    ]
-    written = {*ours.defaults, *(i.type_attr for i in ours.inputs), *(i.count_attr for i in ours.inputs)} - {
-        None
-    }
+    inputs = [(NUMBERS.get(i.fixed, 0), i.type_attr or "", i.count_attr or "", i.many) for i in ours.inputs]
+    wanted = [(x.type, x.type_attr or x.type_list_attr, x.number_attr, many(x)) for x in theirs.input_arg]
+    assert inputs == wanted
+    written = {*ours.defaults, *(name for i in ours.inputs for name in (i.type_attr, i.count_attr) if name)}
     assert written <= {attr.name for attr in theirs.attr}
     assert written >= {attr.name for attr in theirs.attr if not attr.HasField("default_value")}

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 import tailrace as tr
 from tailrace.graph.files import schema
 from tailrace.graph.files.reading import read_signatures
-from tests.model_files import MODELS
+from tests.model_files import MODELS, in_tensorflow
 
 WORDS = np.array([b"milk", b"jam"], object)
 X, Y = f32([[1, 0, 0, 0, 0, 1]]), f32([[110, 212]])
@@ -66,14 +66,12 @@ def test_a_saved_copy_needs_no_other_file(models, tmp_path, path, options, feeds
 @pytest.mark.tensorflow
 @runs
 def test_tensorflow_runs_a_saved_copy(tmp_path, path, options, feeds, want):
-    import tensorflow.compat.v1 as tf
-
     graph = tr.load(MODELS / path, **options)
     graph.save(tmp_path / "frozen.pb")
-    with tf.Graph().as_default(), tf.Session() as session:
-        tf.import_graph_def(tf.GraphDef.FromString((tmp_path / "frozen.pb").read_bytes()), name="")
-        named = lambda values, tensors: {tensors[key].name: value for key, value in values.items()}
-        check(session, named(feeds, graph.inputs), named(want, graph.outputs))
+    fetches = [graph.outputs[key].name for key in want]
+    named = {graph.inputs[key].name: value for key, value in feeds.items()}
+    for got, value in zip(in_tensorflow(tmp_path / "frozen.pb", fetches, named), want.values()):
+        assert_array_equal(got, value, strict=True)
 
 
 def test_weights_that_are_only_read_are_saved_as_constants(tmp_path):

@@ -1,8 +1,7 @@
-"""Built graphs, saved and pickled. Loaded models are in test_saved_models.py."""
+"""What a saved file holds. test_builder_control.py and test_saved_models.py run such files."""
 
 import errno
 import os
-import pickle
 
 import numpy as np
 import pytest
@@ -15,75 +14,10 @@ from tailrace.registry import dtypes
 from tests.model_files import const, graph_def, node, placeholder
 
 
-def nested_loops(x):
-    def row(i, total):
-        _, inner = tr.while_loop(lambda j, _: j < i, lambda j, t: (j + 1, t + x), (0, total))
-        return i + 1, tr.cond(i > 1, lambda: inner * 2, lambda: inner)
-
-    return tr.while_loop(lambda i, _: i < 3, row, (0, x))[1]
-
-
-def growing(x):
-    body = lambda values: [tr.concat([values, values], 0)]
-    (values,) = tr.while_loop(lambda values: tr.size(values) < 8, body, [x])
-    return tr.cast(tr.shape(values), "float32")
-
-
-def counter(x):
-    total, scale = tr.Variable(f32([10, 20])), tr.Variable(f32(2))
-    return total.assign_add(x * scale)
-
-
-# Each is fed [1, 2].
-PROGRAMS = {
-    "nested loops that capture": (nested_loops, [8, 16]),
-    "a loop whose shape grows": (growing, [8]),
-    "a case": (lambda x: tr.switch_case(tr.size(x), [lambda: x, lambda: -x, lambda: x * 3]), [3, 6]),
-    "a scan": (lambda x: tr.scan(lambda a, b: a + b, x), [1, 3]),
-    "a second output in a branch": (
-        lambda x: tr.cond(x[0] > 0, lambda: tr.unstack(x, 2)[1], lambda: x[0]),
-        2,
-    ),
-    "the first TopK op": (lambda x: tr.raw_ops.TopK(x, k=1)[0], [2]),
-    "quantised numbers": (lambda x: tr.raw_ops.Dequantize(tr.cast(x, "uint8"), 0.0, 510.0), [2, 4]),
-    "variables": (counter, [12, 24]),
-}
-programs = pytest.mark.parametrize(("program", "want"), PROGRAMS.values(), ids=PROGRAMS)
-
-
 def built(program):
     with tr.Graph() as graph:
         tr.identity(program(tr.placeholder("float32", [None], name="x")), name="y")
     return graph
-
-
-def result(graph):
-    return tr.Session(graph, compile=False).run("y", {"x": f32([1, 2])})
-
-
-@programs
-@pytest.mark.parametrize("name", ["graph.pb", "graph.pbtxt"])
-def test_we_run_what_we_save(tmp_path, program, want, name):
-    built(program).save(tmp_path / name)
-    assert_array_equal(result(tr.load(tmp_path / name)), f32(want), strict=True)
-
-
-@programs
-@pytest.mark.tensorflow
-def test_tensorflow_runs_what_we_save(tmp_path, program, want):
-    import tensorflow.compat.v1 as tf
-
-    built(program).save(tmp_path / "graph.pb")
-    with tf.Graph().as_default(), tf.Session() as session:
-        tf.import_graph_def(tf.GraphDef.FromString((tmp_path / "graph.pb").read_bytes()), name="")
-        assert_array_equal(session.run("y:0", {"x:0": f32([1, 2])}), f32(want), strict=True)
-
-
-@programs
-def test_pickling(program, want):
-    graph, y = pickle.loads(pickle.dumps((graph := built(program), graph.tensor("y"))))
-    assert graph.tensor("y") is y
-    assert_array_equal(result(graph), f32(want), strict=True)
 
 
 @pytest.mark.parametrize("name", ["graph.pb", "graph.pbtxt"])
@@ -112,13 +46,8 @@ def test_odd_names_survive(tmp_path, name):
 
 def test_what_we_do_not_know_survives(tmp_path):
     unknown = b"\xc2\x3e\x05novel"  # field 1000
-    message = graph_def(
-        [
-            placeholder("x"),
-            node("a", "Mystery", "x", depth="i: 3"),
-            node("y", "Neg", "a:1", T="type: DT_HALF"),
-        ]
-    )
+    mystery, user = node("a", "Mystery", "x", depth="i: 3"), node("y", "Neg", "a:1", T="type: DT_HALF")
+    message = graph_def([placeholder("x"), mystery, user])
     for part in (message, message.node[2]):
         part.MergeFromString(unknown)
     (tmp_path / "graph.pb").write_bytes(message.SerializeToString())
@@ -134,9 +63,8 @@ def test_outputs_choose_what_is_saved(tmp_path):
 
 
 def test_a_broken_output_is_not_saved(tmp_path):
-    (tmp_path / "graph.pb").write_bytes(
-        graph_def([const("x", f32(1)), node("y", "Cast", "x")]).SerializeToString()
-    )
+    message = graph_def([const("x", f32(1)), node("y", "Cast", "x")])
+    (tmp_path / "graph.pb").write_bytes(message.SerializeToString())
     with pytest.raises(tr.FileError, match="DstT"):
         tr.load(tmp_path / "graph.pb").save(tmp_path / "again.pb")
 

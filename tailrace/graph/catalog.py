@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import sys
-from itertools import groupby
+from itertools import groupby, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +25,12 @@ Loading also accepts what it rewrites into these: function calls, TensorFlow 1's
 variables and first-version tables. [Adding ops and kernels](extending.md) covers the rest.
 
 This page is generated: `python -m tailrace.graph.catalog > docs/ops.md`."""
+REFUSALS = """## Refused
+
+A graph is data, so these never run.
+
+| Op | Because |
+|---|---|"""
 
 
 class Entry(NamedTuple):
@@ -42,18 +48,17 @@ class Entry(NamedTuple):
 def describe(op: Op) -> Entry:
     # Native kernels are left out, since they are imported only with their device.
     kernels = [kernel for kernel in KERNELS.get(op.name, ()) if kernel.kind != "native"]
+    const_inputs = {name for kernel in kernels for name in kernel.const_inputs}
     return Entry(
-        op.name,
-        op.rule.__module__,
-        tuple(f"[{i.name}]" if i.many else i.name for i in op.inputs),
-        tuple(i.name for i in op.inputs if any(i.name in kernel.const_inputs for kernel in kernels)),
-        tuple(
-            name if value is REQUIRED else f"{name}={_literal(value)}" for name, value in op.defaults.items()
-        ),
-        tuple(f"[{name[1:]}]" if name.startswith("*") else name for name in op.outputs),
-        tuple(sorted(map(dtype_name, op.dtypes or ()))),
-        bool(kernels) and not any("gpu" in kernel.devices for kernel in kernels),
-        inspect.getdoc(op.rule) or "",
+        name=op.name,
+        family=op.rule.__module__,
+        inputs=tuple(f"[{i.name}]" if i.many else i.name for i in op.inputs),
+        const_inputs=tuple(i.name for i in op.inputs if i.name in const_inputs),
+        attributes=tuple(starmap(_attribute, op.defaults.items())),
+        outputs=tuple(f"[{name[1:]}]" if name.startswith("*") else name for name in op.outputs),
+        dtypes=tuple(sorted(map(dtype_name, op.dtypes or ()))),
+        host_only=bool(kernels) and not any("gpu" in kernel.devices for kernel in kernels),
+        doc=inspect.getdoc(op.rule) or "",
     )
 
 
@@ -74,24 +79,18 @@ def page() -> str:
         for entry in members:
             alike.setdefault(_cells(entry), []).append(entry.name)
         lines += [f"| {', '.join(names)} | {cells} |" for cells, names in alike.items()]
-    lines += [
-        "",
-        "## Refused",
-        "",
-        "A graph is data, so these never run.",
-        "",
-        "| Op | Because |",
-        "|---|---|",
-    ]
+    lines += ["", REFUSALS]
     for reason, names in groupby(REFUSED, REFUSED.get):
         lines.append(f"| {', '.join(names)} | {reason} |")
     return "\n".join(lines) + "\n"
 
 
-def _literal(value: Any) -> str:
-    if isinstance(value, np.dtype):
-        return dtype_name(value)
-    return repr(value.decode() if isinstance(value, bytes) else value)
+def _attribute(name: str, default: Any) -> str:
+    if default is REQUIRED:
+        return name
+    if isinstance(default, np.dtype):
+        return f"{name}={dtype_name(default)}"
+    return f"{name}={default.decode() if isinstance(default, bytes) else default!r}"
 
 
 def _cells(entry: Entry) -> str:

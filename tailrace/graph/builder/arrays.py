@@ -10,7 +10,7 @@ from tailrace.graph.apply import apply, as_tensor
 from tailrace.graph.builder import sources
 from tailrace.graph.builder.sources import Name
 from tailrace.graph.node import Tensor
-from tailrace.graph.ops.rules import axis_index
+from tailrace.graph.ops.rules import axis_index, expect_shape
 from tailrace.registry import ShapeError, dtypes
 
 
@@ -103,6 +103,7 @@ def pad(
 
 def concat(values: Any, axis: Any, name: Name = None) -> Tensor:
     """Joins tensors along an axis that they have."""
+    values = [values] if isinstance(values, Tensor) else values
     if len(values) == 1:  # TensorFlow refuses a ConcatV2 of one
         return identity(values[0], name)
     return apply("ConcatV2", values, axis, name=name)
@@ -139,7 +140,7 @@ def slice(input_: Any, begin: Any, size: Any, name: Name = None) -> Tensor:
 
 
 def strided_slice(
-    input_: Any, begin: Any, end: Any, strides: Any = None, name: Name = None, **masks: int
+    input_: Any, begin: Any, end: Any, strides: Any = None, *, name: Name = None, **masks: int
 ) -> Tensor:
     """What indexing builds. The masks are those of the op StridedSlice."""
     strides = sources.ones_like(begin) if strides is None else strides
@@ -187,8 +188,9 @@ def where(condition: Any, x: Any = None, y: Any = None, name: Name = None) -> Te
 def boolean_mask(tensor: Any, mask: Any, name: Name = None) -> Tensor:
     """The slices for which `mask`, which spans the first axes, is true."""
     tensor, mask = as_tensor(tensor), as_tensor(mask, dtypes.bool_)
-    spanned = shape(tensor)[: known_rank(mask, "boolean_mask")]
-    return gather_nd(tensor, where(broadcast_to(mask, spanned)), name)
+    axes = known_rank(mask, "boolean_mask")
+    expect_shape(mask.spec, "mask", tensor.shape and tensor.shape[:axes])
+    return gather_nd(tensor, where(reshape(mask, shape(tensor)[:axes])), name)
 
 
 def one_hot(
@@ -196,7 +198,7 @@ def one_hot(
     depth: Any,
     on_value: Any = None,
     off_value: Any = None,
-    axis: int = -1,
+    axis: int | None = None,
     dtype: Any = None,
     name: Name = None,
 ) -> Tensor:
@@ -204,7 +206,8 @@ def one_hot(
     given = on_value if on_value is not None else off_value
     dtype = dtypes.as_dtype(dtype or ("float32" if given is None else as_tensor(given).dtype))
     on = as_tensor(1 if on_value is None else on_value, dtype)
-    return apply("OneHot", indices, depth, on, 0 if off_value is None else off_value, axis=axis, name=name)
+    off = 0 if off_value is None else off_value
+    return apply("OneHot", indices, depth, on, off, axis=-1 if axis is None else axis, name=name)
 
 
 def sequence_mask(lengths: Any, maxlen: Any = None, dtype: Any = "bool", name: Name = None) -> Tensor:

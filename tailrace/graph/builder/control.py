@@ -140,7 +140,8 @@ def _branch(op: str, selector: Tensor, arms: Mapping[str, Function], name: str) 
             result = mapped(lambda leaf: None if isinstance(leaf, Node) else leaf, function())
             forms.append(result)
             given = leaves(result, forms[0], f"what the branch {label} returns")
-            if [leaf is None for leaf in leaves(result)] != [leaf is None for leaf in leaves(forms[0])]:
+            gaps = [leaf is None for leaf in leaves(forms[0])]
+            if len(leaves(result)) != len(gaps) or [leaf is None for leaf in given] != gaps:
                 raise ShapeError(f"the branch {label} returns {result!r}, but an earlier one {forms[0]!r}")
             rows.append([_value(leaf) for leaf in given if leaf is not None])
             block.results = list(map(_tensor, rows[-1]))
@@ -182,6 +183,7 @@ def switch_case(
     return _branch("Case", as_tensor(branch_index, int32), arms, name or "switch_case")
 
 
-def Assert(condition: Any, data: Sequence[Any], summarize: int = 3, name: Name = None) -> Node:
+def Assert(condition: Any, data: Any, summarize: int = 3, name: Name = None) -> Node:
     """A node that fails the run unless the condition holds. Make something depend on it, or fetch it."""
+    data = data if isinstance(data, (list, tuple)) else [data]
     return apply("Assert", condition, data, summarize=summarize, name=name)

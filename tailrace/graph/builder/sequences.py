@@ -21,6 +21,8 @@ def _sequences(elems: Any) -> tuple[Any, Tensor]:
     """The tensors to loop over, and their common length. A list of numbers is one tensor."""
     plain = isinstance(elems, list) and not any(hasattr(leaf, "dtype") for leaf in leaves(elems))
     elems = as_tensor(elems) if plain else mapped(as_tensor, elems)
+    if not leaves(elems):
+        raise ShapeError("elems holds no tensor")
     length: Shape = (None,)
     for tensor in leaves(elems):
         if tensor.shape == ():

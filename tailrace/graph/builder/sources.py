@@ -32,7 +32,7 @@ def constant(value: Any, dtype: Any = None, shape: Any = None, name: Name = None
         try:
             array = np.full(shape, array.reshape(())) if array.size == 1 else array.reshape(shape)
         except ValueError:
-            raise ShapeError(f"{array.size} values cannot fill the shape {list(shape)}") from None
+            raise ShapeError(f"{array.size} values cannot fill the shape {shape}") from None
     return add_constant(array.copy() if array.flags.writeable else array, name=name)
 
 

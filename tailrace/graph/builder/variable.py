@@ -21,14 +21,10 @@ class Variable(Operators):
     """Each session has its own value, which starts as `initial_value`. Using it as a tensor reads it."""
 
     def __init__(self, initial_value: Any, *, dtype: Any = None, name: Name = None) -> None:
-        if isinstance(initial_value, Tensor):
-            if initial_value.value is None:
-                raise ShapeError(f"a variable must start from a constant, which {initial_value.name} is not")
-            initial_value = initial_value.value
-        value = as_array(initial_value, None if dtype is None else as_dtype(dtype)).copy()
-        self.handle: Tensor = apply(
-            "VarHandleOp", dtype=value.dtype, shape=value.shape, name=name or "Variable"
-        )
+        given = _known(initial_value) if isinstance(initial_value, Tensor) else initial_value
+        value = as_array(given, None if dtype is None else as_dtype(dtype)).copy()
+        attrs = {"dtype": value.dtype, "shape": value.shape}
+        self.handle: Tensor = apply("VarHandleOp", name=name or "Variable", **attrs)
         self.name = self.handle.node.attrs["shared_name"] = self.handle.node.name
         scope().graph.variables[self.name] = partial(np.asarray, value)
 
@@ -62,3 +58,12 @@ class Variable(Operators):
     def _updated(self, op: str, value: Any, name: Name, **attrs: Any) -> Tensor:
         with control_dependencies([apply(op, self.handle, as_tensor(value, self.dtype), **attrs)]):
             return self.read_value(name)
+
+
+def _known(x: Tensor) -> np.ndarray:
+    """Only small values are worked out while building, but zeros and ones may be of any size."""
+    if x.value is not None:
+        return x.value
+    if x.node.op == "Fill" and x.spec.static and (filler := x.node.inputs[1].value) is not None:
+        return np.broadcast_to(filler.reshape(()), x.shape)
+    raise ShapeError(f"a variable must start from a constant, which {x.name} is not")

@@ -64,14 +64,18 @@ def expect_parts(number: int, name: str, least: int = 1) -> None:
 
 def expect_dtype(dtype: DType, name: str, allowed: Iterable[DType] = INDICES) -> DType:
     if dtype not in allowed:
-        names = " or ".join(sorted(map(dtype_name, allowed)))
-        raise ShapeError(f"{name} is {dtype_name(dtype)}, but must be {names}")
+        raise ShapeError(f"{name} is {dtype_name(dtype)}, but must be {_one_of(map(dtype_name, allowed))}")
     return dtype
 
 
 def expect_choice(value: str, name: str, *choices: str) -> None:
     if value not in choices:
-        raise ShapeError(f"{name} is {value!r}, but must be {' or '.join(map(repr, choices))}")
+        raise ShapeError(f"{name} is {value!r}, but must be {_one_of(map(repr, choices))}")
+
+
+def _one_of(words: Iterable[str]) -> str:
+    *others, last = sorted(words)
+    return f"{', '.join(others)} or {last}" if others else last
 
 
 def integer(x: Spec, name: str, boxed: bool = False) -> int | None:
