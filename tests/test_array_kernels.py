@@ -1,5 +1,6 @@
 """Array kernels give the same bits however their work is cut up, and on either array library."""
 
+import threading
 import types
 
 import numpy as np
@@ -30,6 +31,23 @@ def test_threads_change_no_bit(build, monkeypatch):
     monkeypatch.setattr(sharding, "together", lambda jobs: shards.append(len(jobs)) or together(jobs))
     assert tr.Session(graph, threads=3, compile=False).run(y, feeds).tobytes() == alone.tobytes()
     assert shards
+
+
+def test_heavy_nodes_overlap(scratch_registry):
+    both = threading.Barrier(2, timeout=30)
+    tr.op("Meet")(lambda x: x)
+
+    @tr.kernel("Meet", device="cpu")
+    def meet(x):
+        both.wait()
+        return x + 1
+
+    with tr.Graph() as graph:
+        x = tr.placeholder("float32", [None])
+        y = tr.raw_ops.Meet(x) + tr.raw_ops.Meet(x)
+    session = tr.Session(graph, threads=2, compile=False)
+    for _ in range(2):
+        assert (session.run(y, {x: np.ones(1 << 20, np.float32)}) == 4).all()
 
 
 @pytest.mark.parametrize("kind", ["Sum", "Mean", "Prod", "Max", "Min"])

@@ -77,6 +77,7 @@ RULES = {
     "no n-grams": (pairs, words(b"a"), [], "StridedSlice", False),
     "a shape put together again": (swapped_twice, words(b"a b c"), [1, 3], "_Pick", False),
     "a shape turned round": (lambda x: tokens(x)[2][::-1], words(b"a b c"), [3, 1], "_Pick", True),
+    "a wide length": (lambda x: tr.cast(ops.Shape(tokens(x)[1])[0], "int64"), TWO_TEXTS, 3, "Cast", False),
     "its own shape": (reshaped(lambda s: tr.stack([s[0], s[1]])), TWO_TEXTS, PLACES, "SparseReshape", False),
     "its own rows": (reshaped(lambda s: [2, -1]), TWO_TEXTS, PLACES, "SparseReshape", False),
     "other rows": (reshaped(lambda s: [4, -1]), TWO_TEXTS, [[0, 0], [1, 0], [2, 0]], "SparseReshape", True),

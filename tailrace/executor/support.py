@@ -63,7 +63,8 @@ def refusal(nodes: Iterable[Node]) -> Error | None:
 
 
 def advice(op: str, nodes: list[Node]) -> str:
-    name, inputs = nodes[0].name, [x for x in nodes[0].inputs if x.node.op not in ("Const", "_Param")]
+    name = nodes[0].name
+    inputs = [x for x in nodes[0].inputs if x.node.op != "Const" and x not in x.node.block.params]
     where = f"1 node, {name}" if len(nodes) == 1 else f"{len(nodes)} nodes, first {name}"
     ways = [f'feed "{name}:0" to skip it']
     if inputs and not inputs[0].node.is_placeholder and not inputs[0].node.block.depth:

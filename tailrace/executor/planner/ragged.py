@@ -5,10 +5,11 @@ TensorFlow makes a ragged tensor of the one string's tokens, and then takes its 
 
 from __future__ import annotations
 
+from tailrace.executor.planned import PlanNode
+from tailrace.executor.planner.rules import has_open_shape, rewrite
 from tailrace.executor.planner.sizes import Entry, entries, made_by
-from tailrace.executor.planner.rules import rewrite, specializer
 from tailrace.graph.apply import raw_ops as ops
-from tailrace.graph.node import Node, Tensor
+from tailrace.graph.node import Tensor
 from tailrace.registry.dtypes import INDICES
 from tailrace.registry.subscripts import subscripts
 
@@ -23,8 +24,8 @@ def _first_column_of(x: Tensor) -> Tensor | None:
     return matrix if found == [slice(None, None, 1), 0, ...] else None
 
 
-@rewrite("Bincount")
-def count_only_row(node: Node) -> Tensor | None:
+@rewrite("Bincount", when=has_open_shape)
+def count_only_row(node: PlanNode) -> Tensor | None:
     rows, size, weights = node.inputs
     narrowed = made_by(rows, "Cast") and size.value == 1 and weights.size == 0 and weights.dtype in INDICES
     indices = _first_column_of(rows.node.inputs[0]) if narrowed else None
@@ -34,7 +35,7 @@ def count_only_row(node: Node) -> Tensor | None:
 
 
 @rewrite("Cumsum")
-def sum_one_length(node: Node) -> Tensor | None:
+def sum_one_length(node: PlanNode) -> Tensor | None:
     x, axis = node.inputs
     alone = x.shape == (1,) and x.dtype in INDICES and axis.shape == () and axis.value == 0
     return x if alone and not node.attrs["exclusive"] else None
@@ -49,11 +50,11 @@ def _is_length(entry: Entry, x: Tensor) -> bool:
     return made_by(x, "StringNGrams") and (x.index, sizes, place) == (0, x.node.output(1), sizes.size - 1)
 
 
-@rewrite("StridedSlice")
-def take_all(node: Node) -> Tensor | None:
+@rewrite("StridedSlice", when=has_open_shape)
+def take_all(node: PlanNode) -> Tensor | None:
     """`x[()]`, and `x[0 : len(x)]`."""
     x, begin, end, strides = node.inputs
-    if x.node not in specializer().islands or not begin.shape == end.shape == strides.shape:
+    if not begin.shape == end.shape == strides.shape:
         return None
     if begin.shape == (0,):
         return x

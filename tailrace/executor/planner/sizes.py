@@ -11,13 +11,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tailrace.executor.planner.rules import rewrite, specializer
+from tailrace.executor.planned import PlanNode
+from tailrace.executor.planner.rules import has_open_shape, rewrite, specializer
 from tailrace.graph.apply import apply, constant
 from tailrace.graph.apply import raw_ops as ops
-from tailrace.graph.node import Node, Tensor
+from tailrace.graph.node import Tensor
 from tailrace.graph.ops.primitives import zeros
 from tailrace.registry import Array, Ints, Spec, Specs, kernel, op
-from tailrace.registry.dtypes import INDICES, PLAIN
+from tailrace.registry.dtypes import INDICES, PLAIN, int64
 from tailrace.registry.folding import evaluate, host_kernel
 from tailrace.registry.kernels import find_override
 from tailrace.registry.ops import OPS
@@ -57,12 +58,10 @@ def entries(x: Tensor) -> list[Entry]:
     return [origin if n is None else n for n, origin in zip(x.spec.entries() or (), origins)]
 
 
-@rewrite(*MOVES)
-def trace_entries(node: Node) -> Tensor | None:
+@rewrite(*MOVES, when=lambda inputs, outputs: _is_sizes(outputs[0]))
+def trace_entries(node: PlanNode) -> Tensor | None:
     """The op's own kernel moves the entries' numbers, which shows where each one goes."""
     declared, out, islands = OPS[node.op], node.specs[0], specializer().islands
-    if not (islands and _is_sizes(out)):
-        return None
     offered: list[Entry] = []
     operands = []
     for input, x in zip(declared.input_of(len(node.inputs)), node.inputs):
@@ -88,11 +87,22 @@ def _assembled(wanted: list[Entry], out: Spec) -> Tensor:
     return apply("_Pick", sources, places=[offered.index(entry) for entry in wanted], shape=out.dims)
 
 
-@rewrite("Select")
-def take_shape_from_condition(node: Node) -> Tensor | None:
+@rewrite("Cast", when=lambda inputs, outputs: _is_sizes(inputs[0]) and outputs[0].dtype == int64)
+def measure_widely(node: PlanNode) -> Tensor | None:
+    """Shapes are int32 unless asked otherwise, and the indices of sparse and ragged tensors are int64."""
+    wanted = entries(node.inputs[0])
+    shapes = [entry[0] for entry in wanted if isinstance(entry, tuple)]
+    if not all(made_by(x, "Shape") and x.node.block is node.block for x in shapes):
+        return None
+    wide = {x: ops.Shape(x.node.inputs[0], out_type=int64) for x in shapes}
+    return _assembled([n if isinstance(n, int) else (wide[n[0]], n[1]) for n in wanted], node.specs[0])
+
+
+@rewrite("Select", when=has_open_shape)
+def take_shape_from_condition(node: PlanNode) -> Tensor | None:
     """The sides must have the shape of the result, so where that is known the island can end before it."""
     (condition, t, e), out = node.inputs, node.specs[0]
-    if not (out.static and out.dtype in PLAIN and condition.spec.static) or (t.spec.static and e.spec.static):
+    if not (out.static and out.dtype in PLAIN and condition.spec.static):
         return None
 
     def settled(x: Tensor, other: Tensor) -> Tensor:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from tailrace.executor.planned import PlanNode
+from tailrace.executor.planner.rules import has_open_shape, rewrite, specializer
 from tailrace.executor.planner.sizes import entries, made_by
-from tailrace.executor.planner.rules import rewrite, specializer
-from tailrace.graph.node import Node, Tensor
+from tailrace.graph.node import Tensor
 from tailrace.registry.dtypes import INDICES
 from tailrace.registry.ops import OPS
 
@@ -14,7 +15,7 @@ SEGMENTS = [name for name in OPS if name.startswith("SparseSegment")]
 
 
 @rewrite("SparseReshape")
-def keep_shape(node: Node) -> tuple[Tensor, Tensor] | None:
+def keep_shape(node: PlanNode) -> tuple[Tensor, Tensor] | None:
     """A column is reshaped to a matrix even if it is one."""
     indices, old, new = node.inputs
     measured = made_by(old, *MEASURES) and old.spec.static  # so none of its sizes is negative
@@ -28,12 +29,12 @@ def keep_shape(node: Node) -> tuple[Tensor, Tensor] | None:
     return (indices, old) if asked == sizes else None
 
 
-def _gathers_rows(node: Node) -> bool:
+def _gathers_rows(node: PlanNode) -> bool:
     return node.op != "GatherV2" or (node.inputs[2].value == 0 and not node.attrs["batch_dims"])
 
 
-@rewrite(*GATHERS, *SEGMENTS)
-def look_up_directly(node: Node) -> tuple[Tensor, ...] | None:
+@rewrite(*GATHERS, *SEGMENTS, when=has_open_shape)
+def look_up_directly(node: PlanNode) -> tuple[Tensor, ...] | None:
     """A lookup fetches each distinct row once, to spare a parameter server. Here that only costs a sort."""
     (rows, places, *rest), plan = node.inputs, specializer()
     if not (made_by(places, "Unique") and made_by(rows, *GATHERS)):

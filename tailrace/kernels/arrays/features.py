@@ -11,8 +11,8 @@ import numpy as np
 
 from tailrace.kernels.arrays.hashes import chained, fingerprint
 from tailrace.kernels.arrays.primitives import check_indices
-from tailrace.kernels.arrays.ragged import coordinates, splits_of
-from tailrace.kernels.arrays.strings import Parts, as_sparse, each, flattened
+from tailrace.kernels.arrays.ragged import Parts, as_sparse, coordinates, flattened, splits_of
+from tailrace.kernels.arrays.strings import each
 from tailrace.registry import DType, DTypes, Error, Shapes, kernel
 from tailrace.registry.dtypes import dtype_name, float32, int64, string, uint64
 

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from tailrace.kernels.arrays.primitives import zeros
 from tailrace.registry import Array, DType, Error, Shape, ShapeError, kernel
 from tailrace.registry.dtypes import HANDLES, dtype_name, int32, int64, string, variant
 from tailrace.registry.spec import join_shapes, merge_shapes, shape_text
@@ -100,13 +101,13 @@ class TensorList:
         return Error(f"index {index} is out of range for {self.length} elements")
 
 
-def zeros(xp: Any, dtype: DType, shape: Shape) -> Array:
-    """What an unset element reads as."""
+def unset_element(xp: Any, dtype: DType, shape: Shape) -> Array:
+    """It reads as zeros."""
     if dtype in HANDLES:
         raise Error(f"the element has not been set, and a {dtype_name(dtype)} has no zero")
     if shape is None or None in shape:
         raise Error(f"the shape of the elements is needed here, but only {shape_text(shape)} is known of it")
-    return np.full(shape, b"", object) if dtype == string else xp.zeros(shape, dtype)
+    return zeros(xp, shape, dtype)  # type: ignore[arg-type]
 
 
 def common_shape(shape: Shape, shapes: Iterable[Shape]) -> Shape:
@@ -134,8 +135,8 @@ def stack(xp: Any, dtype: DType, shape: Shape, elements: Sequence[Array | None])
     present = [element for element in elements if element is not None]
     shape = common_shape(shape, (element.shape for element in present))
     if not present:
-        return zeros(xp, dtype, None if shape is None else (len(elements), *shape))
-    blank: Array = zeros(xp, dtype, shape) if len(present) < len(elements) else None
+        return unset_element(xp, dtype, None if shape is None else (len(elements), *shape))
+    blank: Array = unset_element(xp, dtype, shape) if len(present) < len(elements) else None
     return _join(xp, dtype, [(blank if element is None else element)[None] for element in elements])
 
 
@@ -153,12 +154,12 @@ def concat(
 
     def blank(index: int) -> Array:
         if shape is None or shape[0] is not None:
-            return zeros(xp, dtype, shape)
+            return unset_element(xp, dtype, shape)
         count = max(leading[index], 0) if index < len(leading) else alike[0] if alike else None
-        return zeros(xp, dtype, (count, *shape[1:]))
+        return unset_element(xp, dtype, (count, *shape[1:]))
 
     parts = [blank(i) if element is None else element for i, element in enumerate(elements)]
-    whole = _join(xp, dtype, parts) if parts else zeros(xp, dtype, shape and (0, *shape[1:]))
+    whole = _join(xp, dtype, parts) if parts else unset_element(xp, dtype, shape and (0, *shape[1:]))
     return whole, xp.asarray([len(part) for part in parts], int64)
 
 
@@ -254,7 +255,7 @@ def list_get(handle: Any, index: int, element_shape: Any, *, element_dtype: DTyp
         return element
     if shape is None or None in shape:
         shape = common_shape(shape, (other.shape for other in handle.elements() if other is not None))
-    return zeros(xp, element_dtype, shape)
+    return unset_element(xp, element_dtype, shape)
 
 
 @kernel("TensorListGather", const_inputs=("indices", "element_shape"))

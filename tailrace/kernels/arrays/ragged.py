@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from tailrace.kernels.arrays.primitives import all_within, check_indices, descends
 from tailrace.registry import DType, Error, ShapeError, Specs, Strs, kernel
-from tailrace.registry.dtypes import int32, int64
+from tailrace.registry.dtypes import int32, int64, string
+
+Parts = tuple[np.ndarray, ...]
 
 
 def splits_of(lengths: Any, dtype: DType = int64) -> np.ndarray:
@@ -29,6 +32,18 @@ def coordinates(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The row of each item, and its place in that row."""
     rows = np.arange(len(lengths)).repeat(lengths)
     return rows, np.arange(len(rows)) - splits_of(lengths)[rows]
+
+
+def flattened(rows: list[Any], dtype: DType = string) -> Parts:
+    """The items of all rows, and the length of each row."""
+    lengths = list(map(len, rows))
+    return np.fromiter(chain.from_iterable(rows), dtype, sum(lengths)), np.array(lengths, int64)
+
+
+def as_sparse(tokens: np.ndarray, lengths: np.ndarray) -> Parts:
+    indices = np.empty((len(tokens), 2), int64)
+    indices[:, 0], indices[:, 1] = coordinates(lengths)
+    return indices, tokens, np.array([len(lengths), lengths.max(initial=0)], int64)
 
 
 def _nested(levels: Sequence[np.ndarray]) -> tuple[list[np.ndarray], list[int]]:
@@ -89,7 +104,7 @@ def to_tensor(
 
 
 @kernel("RaggedTensorToSparse", device="cpu")
-def to_sparse(splits: list[np.ndarray], values: np.ndarray) -> tuple[np.ndarray, ...]:
+def to_sparse(splits: list[np.ndarray], values: np.ndarray) -> Parts:
     places, bounds = _nested(_split_levels(splits, values))
     item, *inner = np.indices(values.shape).reshape(values.ndim, values.size)
     indices = np.stack([*(place[item] for place in places), *inner], 1)

@@ -9,11 +9,10 @@ from itertools import pairwise
 import numpy as np
 
 from tailrace.kernels.arrays.primitives import check_indices, coordinates_at, descends, row_numbers, scatter
-from tailrace.kernels.arrays.ragged import histogram, splits_of
+from tailrace.kernels.arrays.ragged import Parts, histogram, splits_of
 from tailrace.registry import Error, ShapeError, Specs, kernel
 from tailrace.registry.dtypes import int64, widened
 
-Parts = tuple[np.ndarray, ...]
 PRODUCT_ADVANTAGE = 16  # terms of a matrix product in the time of one scattered addition, at the least
 LONG_SEGMENT = 2048  # elements: from here on, a call for each segment beats scattering them all
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tailrace.kernels.arrays.strings import Parts, as_sparse, flattened
+from tailrace.kernels.arrays.ragged import Parts, as_sparse, flattened
 from tailrace.registry import Array, Error, Specs, kernel
 from tailrace.registry.dtypes import float32, int32, int64
 

@@ -13,12 +13,10 @@ from typing import Any
 import numpy as np
 
 from tailrace.kernels.arrays.primitives import check_indices
-from tailrace.kernels.arrays.ragged import coordinates, lengths_of, splits_of
+from tailrace.kernels.arrays.ragged import Parts, as_sparse, flattened, lengths_of, splits_of
 from tailrace.registry import DType, Error, Ints, Specs, kernel
 from tailrace.registry.dtypes import FLOATS, bool_, float64, int32, int64, string, uint8
 from tailrace.registry.vocabulary import parse_number
-
-Parts = tuple[np.ndarray, ...]
 
 SINGLE_BYTES = np.array([bytes([code]) for code in range(256)], object)
 CONTINUATIONS = bytes(range(0x80, 0xC0))  # of UTF-8
@@ -31,18 +29,6 @@ def each(function: Callable[..., Any], *arrays: np.ndarray, dtype: DType = strin
     """Applies a function to corresponding elements of arrays of one shape."""
     results = map(function, *(array.ravel().tolist() for array in arrays))
     return np.fromiter(results, dtype, arrays[0].size).reshape(arrays[0].shape)
-
-
-def flattened(rows: list[Any], dtype: DType = string) -> Parts:
-    """The items of all rows, and the length of each row."""
-    lengths = list(map(len, rows))
-    return np.fromiter(chain.from_iterable(rows), dtype, sum(lengths)), np.array(lengths, int64)
-
-
-def as_sparse(tokens: np.ndarray, lengths: np.ndarray) -> Parts:
-    indices = np.empty((len(tokens), 2), int64)
-    indices[:, 0], indices[:, 1] = coordinates(lengths)
-    return indices, tokens, np.array([len(lengths), lengths.max(initial=0)], int64)
 
 
 @kernel("StringSplit", device="cpu")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from tailrace.kernels.arrays.lists import TensorList, concat, pieces, rows, stack, zeros
+from tailrace.kernels.arrays.lists import TensorList, concat, pieces, rows, stack, unset_element
 from tailrace.registry import Array, DType, Error, Ints, Shape, ShapeError, kernel
 from tailrace.registry.dtypes import float32, int32
 
@@ -52,7 +52,7 @@ class TensorArray:
         self.was_read.add(index)
         if element is None:
             shape = (self.forward or {}).get(index, self.items.element_shape)
-            return zeros(xp, self.items.element_dtype, shape)
+            return unset_element(xp, self.items.element_dtype, shape)
         if self.clears:
             self.items = self.items.set(index, None)
         return element
