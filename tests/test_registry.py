@@ -57,6 +57,14 @@ def test_const_inputs_are_python_values_and_attributes_have_defaults(run, scale)
     assert seen == [(int, 0.0)]
 
 
+def test_an_ops_dtypes_may_be_named():
+    tr.op("Picky", types="T", dtypes=["float32", np.int32])(lambda x: x)
+    with tr.Graph():
+        assert [tr.raw_ops.Picky(x).dtype for x in (1.0, 1)] == [np.float32, np.int32]
+        with pytest.raises(tr.ShapeError, match="does not take bool"):
+            tr.raw_ops.Picky(True)
+
+
 def test_an_attribute_may_be_a_list(run):
     @tr.op("Weighted")
     def weighted(x, *, weights=[1]):  # noqa: B006

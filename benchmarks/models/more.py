@@ -273,9 +273,8 @@ def keras2_translator(path: Path) -> Feeds:
 
     source, target = (keras.Input((None,), dtype="int32", name=name) for name in ("source", "target"))
     embed = layers.Embedding(500, 64, mask_zero=True, embeddings_initializer="normal")
-    memory, *states = layers.Bidirectional(layers.GRU(64, return_sequences=True, return_state=True))(
-        embed(source)
-    )
+    encoder = layers.Bidirectional(layers.GRU(64, return_sequences=True, return_state=True))
+    memory, *states = encoder(embed(source))
     state = layers.Concatenate()(states)
     x = layers.LSTM(128, return_sequences=True, dropout=0.2)(embed(target), initial_state=[state, state])
     x = layers.Concatenate()([x, layers.Attention(use_scale=True)([x, memory])])

@@ -11,7 +11,7 @@ from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 from tailrace.registry import dtypes
-from tailrace.registry.dtypes import DType, dtype_name
+from tailrace.registry.dtypes import DType, as_dtype, dtype_name
 from tailrace.registry.errors import RegistrationError, ShapeError
 from tailrace.registry.spec import Spec
 
@@ -119,7 +119,7 @@ def op(
     *,
     types: str | None = None,
     outputs: Sequence[str] = ("output",),
-    dtypes: Iterable[DType] | None = None,
+    dtypes: Iterable[Any] | None = None,
     stateful: bool = False,
     assigns: bool = False,
     shape_only: bool = False,
@@ -153,7 +153,7 @@ def op(
         parameters = inspect.signature(rule).parameters.values()
         names = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
         defaults = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
-        allowed = None if dtypes is None else frozenset(dtypes)
+        allowed = None if dtypes is None else frozenset(map(as_dtype, dtypes))
         OPS[name] = Op(
             name, rule, _inputs(name, names, types), tuple(outputs), defaults, allowed,
             stateful or assigns, assigns, shape_only, rearranges, formula,
