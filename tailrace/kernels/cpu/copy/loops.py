@@ -19,7 +19,6 @@ from tailrace.kernels.cpu.layer import (
     loop,
     smaller,
     stack,
-    where,
 )
 from tailrace.kernels.cpu.moves import SHUFFLE_BYTES, Mover, load_columns, move, move_block
 from tailrace.registry import DType
@@ -52,15 +51,12 @@ def blocks(ends: Ends, axes: Axes, *, streams: bool) -> None:
 
 @jit
 def items(ends: Ends, run: Value, short: Axis, ahead: Value, axes: Axes, *, item: Item) -> None:
-    """It prefetches `ahead` items on, which may be in the next line."""
-    with walk(ends, axes) as line:
-        within = ahead * line.along.source
-        beyond = within + line.next.source - line.along.size * line.along.source
-        with _each_item(line, item) as (i, source, target):
-            upcoming = source + where(i + ahead < line.along.size, within, beyond)
-            for n in range(item.runs):
-                at = n * short.source
-                move(target + n * short.target, source + at, run, item.mover, upcoming + at)
+    """It prefetches `ahead` items on."""
+    with walk(ends, axes) as line, _each_item(line, item, ahead) as (i, source, target):
+        upcoming = line.upcoming(i, ahead)
+        for n in range(item.runs):
+            at = n * short.source
+            move(target + n * short.target, source + at, run, item.mover, upcoming + at)
     if item.mover.streams:
         fence()
 
@@ -80,9 +76,11 @@ def tiles(ends: Ends, run: Value, across: Axis, axes: Axes, *, item: Item) -> No
 
 
 @contextlib.contextmanager
-def _each_item(line: Line, item: Item) -> Iterator[tuple[Value, Pointer, Pointer]]:
+def _each_item(
+    line: Line, item: Item, ahead: Value | None = None
+) -> Iterator[tuple[Value, Pointer, Pointer]]:
     """Those that are left after shuffling: the index, the source and the target."""
-    with loop(item.shuffle.cover(line) if item.shuffle else line.start, line.stop) as i:
+    with loop(item.shuffle.cover(line, ahead) if item.shuffle else line.start, line.stop) as i:
         yield i, line.source + i * line.along.source, line.target + i * line.along.target
 
 

@@ -6,7 +6,7 @@ import math
 from typing import NamedTuple
 
 from tailrace.kernels.cpu.copy.walk import Axis, Line
-from tailrace.kernels.cpu.layer import VECTOR_BYTES, Value, covering, smaller, where
+from tailrace.kernels.cpu.layer import VECTOR_BYTES, Value, loop, smaller, when, where
 from tailrace.kernels.cpu.moves import SHUFFLE_BYTES, UNSIGNED
 from tailrace.registry import DType, Ints
 
@@ -20,21 +20,33 @@ class Shuffle(NamedTuple):
 
     dtype: DType
     items: int
+    item: int  # bytes, from one to the next in the target
+    step: int  # and in the source
     start: int  # of the load, in lanes from its first item
     loaded: int  # lanes
     picks: Ints
     overread: int  # the items that must follow, for the load to stay among them
     overwritten: int  # and those that the store spoils
 
-    def cover(self, line: Line) -> Value:
+    def cover(self, line: Line, ahead: Value | None = None) -> Value:
         """Moves as many of a line's first items as it safely can, and says where the rest start."""
+        line = line._replace(along=line.along._replace(source=self.step, target=self.item))
+
+        def move_at(i: Value) -> None:
+            if (
+                ahead is not None and self.step < 0
+            ):  # the processor does not foresee the jump to the next line
+                line.upcoming(i, ahead).prefetch()
+            loaded = (line.source + i * self.step).cast(self.dtype).load(self.start, self.loaded)
+            (line.target + i * self.item).cast(self.dtype).store(0, loaded.shuffle(self.picks))
+
         end = smaller(line.stop - self.overwritten, line.along.size - self.overread)
-        end = where(end - line.start >= self.items, end, line.start)
-        with covering(end - line.start, self.items) as i:
-            source = (line.source + (line.start + i) * line.along.source).cast(self.dtype)
-            target = (line.target + (line.start + i) * line.along.target).cast(self.dtype)
-            target.store(0, source.load(self.start, self.loaded).shuffle(self.picks))
-        return end
+        enough = end - line.start >= self.items
+        with when(enough, likely=True):
+            with loop(line.start, end - self.items, self.items) as i:
+                move_at(i)
+            move_at(end - self.items)
+        return where(enough, end, line.start)
 
 
 def shuffle_for(run: int, runs: int, short: Axis, along: Axis) -> Shuffle | None:
@@ -64,4 +76,6 @@ def shuffle_for(run: int, runs: int, short: Axis, along: Axis) -> Shuffle | None
     picks += picks[-1:] * (width // unit - len(picks))
     overread, overwritten = -(-extra // max(abs(step), 1)), -(-width // item) - count
     loaded = (span + extra) // unit
-    return Shuffle(UNSIGNED[unit], count, start // unit, loaded, tuple(picks), overread, overwritten)
+    return Shuffle(
+        UNSIGNED[unit], count, item, step, start // unit, loaded, tuple(picks), overread, overwritten
+    )

@@ -17,6 +17,7 @@ from tailrace.kernels.cpu.layer import (
     task_count,
     variable,
     when,
+    where,
 )
 from tailrace.registry import Ints
 
@@ -65,6 +66,11 @@ class Line(NamedTuple):
     along: Axis
     next: Axis  # that leads to the following line
     number: Value  # on that axis
+
+    def upcoming(self, i: Value, ahead: Value) -> Pointer:
+        """The source of the item that comes `ahead` after item i, which may be in the next line."""
+        wrap = self.next.source - self.along.size * self.along.source
+        return self.source + ((i + ahead) * self.along.source + where(i + ahead < self.along.size, 0, wrap))
 
 
 @contextlib.contextmanager

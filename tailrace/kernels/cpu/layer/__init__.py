@@ -47,6 +47,7 @@ Control (control.py). A Value made inside a block cannot be used after it: keep 
     with when(c), then perhaps with otherwise()           finish(), which returns from the kernel
     for at, mask in vectors(start, stop, lanes)           @subroutine, for code that is not inlined
     with covering(count, lanes) as at                     with runs_of(start, stop, length) as (line, at, n)
+    for indices in batches(count, size)
 
 The processor (target.py): VECTOR_BYTES, REGISTERS, CACHE_LINE, lanes, lanes_within, has("avx2").
 Set TAILRACE_DUMP to a folder to get the IR and the assembly of whatever is compiled.
@@ -54,6 +55,7 @@ Set TAILRACE_DUMP to a folder to get the IR and the assembly of whatever is comp
 
 from tailrace.kernels.cpu.layer.arithmetic import first, fma, iota, join, larger, maximum, minimum, smaller
 from tailrace.kernels.cpu.layer.control import (
+    batches,
     covering,
     finish,
     forever,
@@ -92,8 +94,8 @@ from tailrace.kernels.cpu.layer.values import Value, constant, intrinsic, splat,
 
 __all__ = [
     "CACHE_LINE", "REGISTERS", "VECTOR_BYTES", "Callback", "Code", "Pointer", "Reporter", "Value", "Variable",
-    "constant", "copy_bytes", "covering", "either", "fence", "finish", "first", "fma", "forever", "has",
-    "intrinsic", "iota", "jit", "join", "lanes", "lanes_within", "larger", "leave", "leave_if", "loop",
+    "batches", "constant", "copy_bytes", "covering", "either", "fence", "finish", "first", "fma", "forever",
+    "has", "intrinsic", "iota", "jit", "join", "lanes", "lanes_within", "larger", "leave", "leave_if", "loop",
     "maximum", "minimum", "otherwise", "passed", "runs_of", "share", "smaller", "splat", "stack",
     "subroutine", "table", "task", "task_count", "tasks_for", "variable", "vectors", "when", "where",
     "worker",

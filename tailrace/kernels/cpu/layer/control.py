@@ -104,6 +104,14 @@ def vectors(start: Any, stop: Any, lanes: int) -> Iterator[tuple[Value, Value | 
             yield stop - left, first(left, lanes)
 
 
+def batches(count: Value, size: int) -> Iterator[list[Value]]:
+    """Unrolls a loop by a power of two. The body is traced twice: for `size` indices, then for one."""
+    with loop(0, count & -size, size) as at:
+        yield [at + i for i in range(size)]
+    with loop(count & -size, count) as at:
+        yield [at]
+
+
 @contextlib.contextmanager
 def covering(count: Value, lanes: int) -> Iterator[Value]:
     """The starts of whole vectors over count >= lanes elements. The last may overlap the one before."""

@@ -91,8 +91,7 @@ def _launch(step: Step, x: Buffer, out: Buffer, mode: Mode) -> None:
 def _for_columns(mode: Mode, inner: int) -> Code:
     if inner > NARROW:
         return in_strips(mode=mode, width=lanes_within(mode.dtype, inner, registers=4))
-    width = 1 << inner.bit_length() - 1
-    return in_turn(mode=mode, width=width, overlapping=width < inner)
+    return in_turn(mode=mode, inner=inner)
 
 
 def _shaped(x: Buffer, shape: Ints) -> Buffer:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 
 from tailrace.kernels.cpu.layer import (
     VECTOR_BYTES,
     Pointer,
     Value,
+    batches,
     constant,
     first,
     jit,
@@ -27,6 +29,7 @@ from tailrace.kernels.cpu.scan.parts import STRIP, STRIP_MULTIPLE, Job, Mode
 from tailrace.registry import DType
 from tailrace.registry.dtypes import bool_
 
+UNROLLED = 4  # steps of narrow rows, each of which is less work than a turn of the loop
 TOTAL_LANES = 24  # at most, of the sums that run side by side
 
 
@@ -59,13 +62,14 @@ def in_strips(job: Job, *, mode: Mode, width: int) -> None:
 
 
 @jit
-def in_turn(job: Job, *, mode: Mode, width: int, overlapping: bool) -> None:
+def in_turn(job: Job, *, mode: Mode, inner: int) -> None:
     """A row is one vector, or two that overlap: LLVM handles other widths lane by lane."""
-    with job.each_part(mode) as part:
-        columns = [0, part.columns - width] if overlapping else [0]
+    width = 1 << inner.bit_length() - 1
+    columns = sorted({0, inner - width})
+    with job.narrow(inner).each_part(mode) as part:
         carries = [variable(part.carry_in(column, width)) for column in columns]
-        with loop(part.steps) as i:
-            for column, carry in zip(columns, carries):
+        for steps in batches(part.steps, UNROLLED):
+            for i, (column, carry) in itertools.product(steps, zip(columns, carries)):
                 part.step(i, column, carry)
 
 
@@ -75,7 +79,7 @@ def narrow_totals(job: Job, *, mode: Mode, inner: int) -> None:
     rows = 1 << (TOTAL_LANES // inner).bit_length() - 1
     width = rows * (inner & -inner)
     starts, spilled = range(0, rows * inner, width), stack(mode.wide, rows * inner)
-    with job.each_part(mode) as part:
+    with job.narrow(inner).each_part(mode) as part:
         whole, sums = part.steps & -rows, {start: variable(mode.identity(width)) for start in starts}
         with loop(0, whole, rows) as i:
             at = (1 - rows - i if mode.reverse else i) * inner
@@ -96,7 +100,7 @@ def narrow_totals(job: Job, *, mode: Mode, inner: int) -> None:
 def in_trees(job: Job, *, mode: Mode) -> None:
     """A vector is scanned by itself, so that only one operation a vector waits for the carry."""
     width, order = min(max(lanes(mode.wide), 8), 16), slice(None, None, -1 if mode.reverse else 1)
-    with job.each_part(mode) as part:
+    with job.narrow(1).each_part(mode) as part:
         whole, carry = part.steps & -width, variable(splat(part.carry_in(0, 1), lanes=width))
         with loop(0, whole, width) as i:
             at = 1 - width - i if mode.reverse else i

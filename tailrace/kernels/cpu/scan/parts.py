@@ -13,6 +13,7 @@ from tailrace.kernels.cpu.layer import (
     Pointer,
     Value,
     Variable,
+    constant,
     fence,
     loop,
     maximum,
@@ -101,6 +102,11 @@ class Job(NamedTuple):
     inner: Any
     strips: Any
     chunks: Any
+
+    def narrow(self, inner: int) -> Job:
+        """Tells the compiler what is known of a job with one strip, since a short line takes little else."""
+        chunks = constant(1) if self.totals is None else self.chunks
+        return self._replace(inner=constant(inner), strips=constant(1), chunks=chunks)
 
     @contextlib.contextmanager
     def each_part(self, mode: Mode) -> Iterator[Part]:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from tailrace.kernels.cpu.layer import (
     Pointer,
     Value,
+    batches,
     first,
     forever,
     larger,
@@ -30,7 +29,7 @@ MOST_RANKED = 160  # beyond this a radix sort is faster. A rank must also fit in
 NARROW_DIGIT, WIDE_DIGIT = 8, 11  # in bits
 WIDE_DIGIT_COUNT = 1024  # fewer keys than this do not repay clearing and summing the larger histogram
 SPARE_BITS = 14  # beyond those that could count the keys: a float spends many on its exponent
-BATCH = 4
+BATCH = 4  # loads that come before their stores, since a load may wait for any store's address
 ZIPPED = [lane // 2 + lane % 2 * WIDTH for lane in range(2 * WIDTH)]
 
 
@@ -135,7 +134,7 @@ def _distribute(source: Pointer, target: Pointer, count: Value, shift: Value, di
 
     with loop(0, digits, WIDTH) as at:
         starts.store(at, splat(0, starts.dtype, WIDTH))
-    for batch in _batches(count):
+    for batch in batches(count, BATCH):
         for slot in [counter(i) for i in batch]:
             slot[0] += 1
     total = variable(0, starts.dtype)
@@ -143,16 +142,8 @@ def _distribute(source: Pointer, target: Pointer, count: Value, shift: Value, di
         before = total.get()
         total.add(starts[digit])
         starts[digit] = before
-    for batch in _batches(count):
+    for batch in batches(count, BATCH):
         for slot, pair in [(counter(i), source.load(2 * i, 2)) for i in batch]:
             at = slot[0]
             slot[0] = at + 1
             target.store(2 * at.astype(int64), pair)
-
-
-def _batches(count: Value) -> Iterator[list[Value]]:
-    """Lets several loads come before the stores, since a load may wait for any store's address."""
-    with loop(0, count & -BATCH, BATCH) as at:
-        yield [at + i for i in range(BATCH)]
-    with loop(count & -BATCH, count) as at:
-        yield [at]
