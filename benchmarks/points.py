@@ -58,9 +58,12 @@ class Case(NamedTuple):
     slow_on_gpu: tuple[str, ...] = ()  # peers that would take seconds, where others take a millisecond
 
 
-def grid(family: str, most_elements: int) -> Iterator[Point]:
+def grid(family: str, most_elements: float, least_elements: float = 0) -> Iterator[Point]:
     for rows, n, dtype in itertools.product(ROWS, LENGTHS, DTYPES):
-        if rows * n > most_elements or rows * n * np.dtype(dtype).itemsize <= LEAST_BYTES:
+        if (
+            not least_elements <= rows * n <= most_elements
+            or rows * n * np.dtype(dtype).itemsize <= LEAST_BYTES
+        ):
             continue
         data = DATA if "float" in dtype else DATA[:-1]
         axes = AXES[: 1 if rows == 1 else 2 if rows < 4 else 3]

@@ -1,10 +1,11 @@
 """Looks for cliffs: points where tailrace takes more than 1.25 times the fastest peer's time plus 10 us.
 
-    python sweep.py [--device cpu|gpu] [--seconds 60] [--match 'topk/float32/*'] [--jobs N] [--json FILE]
+    python sweep.py [--device cpu|gpu] [--seconds 60] [--match 'topk/float32/*' ...] [--jobs N] [--json FILE]
 
 The grid (points.py) crosses rows, lengths, k, axes, misaligned inputs, dtypes and orders of data, above
 64 KiB of input. It is far too large to run whole, so points are drawn in a seeded order until the time is up.
-Every result of tailrace's is checked. The exit status is 1 if there is a cliff or a wrong result.
+Machines are noisy, so a suspect is made afresh at the end and timed for longer, in turn with the peer that
+beat it. Every result of tailrace's is checked. The exit status is 1 if there is a cliff or a wrong result.
 """
 
 from __future__ import annotations
@@ -35,17 +36,19 @@ import tailrace as tr
 ARRAYS = {"cpu": "numpy", "gpu": "cupy"}
 FACTOR, ALLOWANCE = 1.25, 10e-6
 TURNS = ("topk", "scan", "topk", "slice", "topk", "scan", "topk", "select")  # TopK has the most to vary
-RETRIES = 2  # a cliff must show each time, since machines are noisy
+RETRIES = 3  # a cliff must show in the least of this many more timings
+SECOND_LOOK = 5  # times the budget
 BATCH_ELEMENTS = 5e8  # of the inputs that are prepared together
 
 Entrant = tuple[Contender, list[Any]]  # with its own inputs
 
 
-def drawn(match: str, most_elements: int, seed: int) -> Iterator[Point]:
+def drawn(args: argparse.Namespace) -> Iterator[Point]:
     decks = {}
     for family in points.FAMILIES:
-        decks[family] = [p for p in points.grid(family, most_elements) if fnmatch.fnmatch(str(p), match)]
-        random.Random(seed).shuffle(decks[family])
+        grid = points.grid(family, args.most_elements, args.least_elements)
+        decks[family] = [p for p in grid if any(fnmatch.fnmatch(str(p), match) for match in args.match)]
+        random.Random(args.seed).shuffle(decks[family])
     while any(decks.values()):
         yield from (decks[family].pop() for family in TURNS if decks[family])
 
@@ -135,7 +138,7 @@ def measured(args: argparse.Namespace, peers: list[str]) -> Iterator[tuple[Point
     """Compiling takes longer than timing, so threads prepare a batch of points, which then run one by one."""
     end, most = time.monotonic() + args.seconds, 1 if args.jobs == 1 else 4 * args.jobs
     with ThreadPoolExecutor(args.jobs) as pool:
-        for batch in batches(drawn(args.match, int(args.most_elements), args.seed), most):
+        for batch in batches(drawn(args), most):
             if time.monotonic() > end:
                 return
             prepared = dict(zip(batch, pool.map(partial(prepare, args.device, peers), batch)))
@@ -174,7 +177,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=yardstick.CONTENDERS, default="cpu")
     parser.add_argument("--seconds", type=float, default=300, help="start no point after this long")
-    parser.add_argument("--match", default="*", help="points' names, as a glob")
+    parser.add_argument("--match", nargs="+", default=["*"], help="points' names, as globs")
+    parser.add_argument("--least-elements", type=float, default=0, help="leave out smaller inputs")
     parser.add_argument("--most-elements", type=float, default=2e8, help="leave out larger inputs")
     parser.add_argument("--peers", nargs="+", help="by default, all that are installed")
     parser.add_argument("--seed", type=int, default=0, help="of the order of the points")
@@ -190,13 +194,20 @@ def main() -> None:
     warnings.simplefilter("ignore", RuntimeWarning)  # halves overflow, and some data is NaN
 
     print(f"{'microseconds':62} {'tailrace':>11} {'best peer':>11} {'':12} {'lead':>8}")
-    table, wrong = {}, 0
+    table, suspects, wrong = {}, [], 0
     for point, times in measured(args, peers):
         if times is None:
             wrong += 1
             print(f"{point}: WRONG RESULT", flush=True)
         else:
             table[str(point)] = times
+            print(describe(str(point), times), "suspect" * is_cliff(times), flush=True)
+            suspects += [point] * is_cliff(times)
+    print(f"\nA second look at {len(suspects)} suspects")
+    for point in suspects:
+        entrants = prepare(args.device, [fastest(table[str(point)])], point)
+        if entrants and len(entrants) > 1:
+            times = table[str(point)] = measure(entrants, args.device, SECOND_LOOK * args.budget)
             print(describe(str(point), times), "CLIFF" * is_cliff(times), flush=True)
     summarise(table)
     print(f"\n{wrong} wrong results. Peers: {', '.join(peers)}")
