@@ -1,5 +1,6 @@
 """What the planner makes of a graph, as `explain` tells it. Every plan is also run against the reference."""
 
+import gc
 import json
 import re
 
@@ -9,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tailrace as tr
 from tailrace.executor import stage
+from tailrace.executor.constants import Constant
 from tailrace.executor.profile import profile
 from tailrace.registry.layout import Layout
 
@@ -127,6 +129,31 @@ def test_a_step_of_beam_search_copies_its_cache_once():
     graph, results, feeds = built(beam_step, *arrays[:3], np.int32([[3, 0, 0], [1, 1, 2]]))
     with pytest.raises(tr.Error, match="index 3"):
         tr.Session(graph).run(results, feeds)
+
+
+REORDERS = {"in place": ((2, 5, 700), "reorder"), "short rows": ((2, 5, 3), "gather")}
+
+
+@pytest.mark.parametrize(("shape", "kernel"), REORDERS.values(), ids=REORDERS)
+def test_a_loop_gathers_its_cache_onto_itself(shape, kernel):
+    def build(cache, beams):
+        turn = lambda i, cache: (i + 1, tr.gather(cache, beams[i], axis=1))
+        return tr.while_loop(lambda i, _: i < 3, turn, [0, cache])[1]
+
+    beams = np.int32([[1, 0, 2, 2, 3], [4, 4, 0, 1, 2], [0, 1, 2, 3, 4]])
+    assert re.search(rf"Gather.*  {kernel}$", planned(build, normal(*shape), beams), re.M)
+    graph, y, feeds = built(build, normal(*shape), beams + 1)
+    with pytest.raises(tr.Error, match="index 5"):
+        tr.Session(graph).run(y, feeds)
+
+
+@pytest.mark.parametrize(("first", "step", "counters"), [(0, 1, 1), (1, 1, 2), (0, 2, 2)])
+def test_counters_that_go_alike_are_one(first, step, counters):
+    def build(x):
+        turn = lambda i, j, y: (i + 1, j + step, y * tr.cast(i - j, "float32") + x)
+        return tr.while_loop(lambda i, j, _: i < 4, turn, [0, first, x])[2]
+
+    assert len(re.findall(r"AddV2 -> int32", planned(build, normal(3)))) == counters
 
 
 def recurrence(x, w):
@@ -258,6 +285,18 @@ def test_the_cache_of_plans_is_bounded(monkeypatch, plans_made):
     for size in [*range(1, 6), 5, 1]:
         session.run(y, {"x0": normal(size)})
     assert len(plans_made) == 6
+
+
+def test_a_forgotten_plan_lets_go_of_its_constants(monkeypatch):
+    monkeypatch.setattr(stage, "REMEMBERED_PLANS", 2)
+    table = normal(4096, 16)
+    graph, y, _ = built(lambda x: x + tr.exp(tr.constant(table)[: tr.shape(x)[0]]), normal(20, 16))
+    session = tr.Session(graph)
+    for rows in range(20, 40):
+        session.run(y, {"x0": normal(rows, 16)})
+    gc.collect()
+    alive = [x.outputs[0].shape for x in gc.get_objects() if isinstance(x, Constant)]
+    assert [rows for rows in range(20, 40) if (rows, 16) in alive] == [38, 39]
 
 
 def test_the_arena_reuses_memory():

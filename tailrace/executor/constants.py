@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,13 @@ from tailrace.registry.layout import Layout
 from tailrace.registry.mapped import release
 from tailrace.registry.spec import Contents
 
+_numbers = itertools.count()
+
 
 class Constant(PlanNode):
     """A Const node, with the forms that its value takes on the device."""
 
-    __slots__ = ("__weakref__", "_buffer", "_packed", "_uploaded", "literal")
+    __slots__ = ("__weakref__", "_buffer", "_packed", "_uploaded", "literal", "number", "sources")
 
     def __init__(self, value: Any, contents: Contents | None = None) -> None:
         """`value` is an array, or a variable that is declared to have these contents."""
@@ -32,6 +35,8 @@ class Constant(PlanNode):
         if dtype in FLOATS and tensor.size > SMALL:
             tensor.outline = bare_spec(dtype, shape)
         self.literal = False  # it stands in the graph, so it is the same whatever the feeds' shapes
+        self.number = next(_numbers)  # stands for it in a key, without keeping it alive
+        self.sources: Sequence[Any] = ()  # what it was computed from, so that their numbers stay in use
         self._buffer: Buffer | None = None
         self._uploaded: Array | None = None
         self._packed: dict[Hashable, Constant] = {}
@@ -80,12 +85,19 @@ class Constants:
             found = self._known[key] = Constant(value)
         return found.outputs[0]
 
-    def derived(self, key: Hashable, compute: Callable[[], list[Any]], count: int) -> list[PlanTensor]:
-        """The `count` results of `compute`, which is not called while they are still around."""
+    def derived(
+        self, how: Hashable, sources: Sequence[Any], compute: Callable[[], list[Any]], count: int = 1
+    ) -> list[PlanTensor]:
+        """The `count` results of `compute`, which is not called while they are still around.
+
+        They follow from `how` and from the `sources`, which are constants or views of them.
+        """
+        key = how, *[(x.base.node.number, x.layout) for x in sources]
         found = [self._known.get((key, index)) for index in range(count)]
         if None not in found:
             return [node.outputs[0] for node in found if node]
-        tensors = [self.of(np.asarray(value, order="C")) for value in compute()]
+        tensors: list[Any] = [self.of(np.asarray(value, order="C")) for value in compute()]
         for index, tensor in enumerate(tensors):
-            self._known[key, index] = tensor.node  # type: ignore[assignment]
+            self._known[key, index] = tensor.node
+            tensor.node.sources = [x.base for x in sources]
         return tensors

@@ -124,7 +124,7 @@ Item = Launch | Loop | Branch
 class Step(Protocol):
     """What a native kernel is given first. Kernels are never called when their outputs are empty."""
 
-    outputs: tuple[Buffer, ...]  # dense, and apart from every input unless the kernel is `in_place`
+    outputs: tuple[Buffer, ...]  # dense, and apart from the inputs unless it is `in_place` or `overwrites`
     device: Device
 
     def launch(self, code: Any, *arguments: Any, **options: Any) -> None:

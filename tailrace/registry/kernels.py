@@ -29,6 +29,7 @@ class Kernel:
     builtin: bool
     strided: bool = False
     in_place: bool = False
+    overwrites: bool = False
 
     def const_positions(self, count: int) -> list[int]:
         """Which of a node's `count` inputs are const inputs."""
@@ -53,6 +54,7 @@ def kernel(
     native: bool = False,
     strided: bool = False,
     in_place: bool = False,
+    overwrites: bool = False,
 ) -> Callable[[F], F]:
     """Registers a function that computes one or more ops.
 
@@ -72,11 +74,13 @@ def kernel(
             `epilogue`, the elementwise work that follows it is handed to it.
         strided: A native kernel that takes inputs with any strides. Others get dense copies.
         in_place: A native kernel whose first output starts out holding its first input.
+        overwrites: A native kernel whose output may be given the very storage of its first input.
     """
     if device not in DEVICES:
         raise RegistrationError(f'device must be "cpu", "gpu" or "any", not {device!r}')
     kind: Kind = "native" if native else "array"
-    return _registrar(ops, kind, device, dtypes, const_inputs, override, strided=strided, in_place=in_place)
+    traits = {"strided": strided, "in_place": in_place, "overwrites": overwrites}
+    return _registrar(ops, kind, device, dtypes, const_inputs, override, **traits)
 
 
 def lowering(*ops: str, const_inputs: Sequence[str] = ()) -> Callable[[F], F]:

@@ -6,8 +6,8 @@ defined, when something first needs that.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from tailrace.executor.constants import Constant
 from tailrace.executor.host import Bind, Export, Import, Island, needs_python
@@ -17,6 +17,7 @@ from tailrace.executor.planner.fusion import Group
 from tailrace.executor.planner.schedule import Schedule, Unit
 from tailrace.executor.planner.specialize import Specializer
 from tailrace.executor.planner.step import Recorder, new_buffer
+from tailrace.executor.planner.storage import Storages
 from tailrace.kernels.formula import Fusion
 from tailrace.kernels.native import Branch, Buffer, Loop, Storage
 from tailrace.registry import Ints
@@ -25,24 +26,12 @@ from tailrace.registry.layout import Layout
 REUSED_BYTES = 32 << 10  # from here on, a group that writes over its input spares the cache
 
 
-class Scope:
+class Scope(NamedTuple):
     """A block while it is being emitted."""
 
-    def __init__(self, schedule: Schedule) -> None:
-        self.schedule = schedule
-        self.items: list[Any] = []
-        self.now = 0
-        self.last_use = {
-            base: position
-            for position, unit in enumerate(schedule.units)
-            for node in unit.nodes
-            for base in schedule.reads[node]
-        } | {x.base: len(schedule.units) for x in schedule.block.results}
-        self.holders: dict[Storage, PlanTensor] = {}  # the storage that it may overwrite, and what is in it
-        self.wishes: dict[PlanTensor, Storage] = {}  # where its results have to end up
-
-    def ends_now(self, x: PlanTensor, storage: Storage) -> bool:
-        return self.holders.get(storage) is x and self.last_use[x] == self.now
+    schedule: Schedule
+    storages: Storages
+    items: list[Any]
 
 
 class Emitter:
@@ -63,23 +52,14 @@ class Emitter:
         self.items = self._block(plan.root, lambda: self._hand_out(plan.root))
 
     def _block(
-        self,
-        block: PlanBlock,
-        finish: Callable[[], Any],
-        targets: Sequence[Buffer | None] = (),
-        own: bool = False,
+        self, block: PlanBlock, finish: Callable[[], Any], targets: Sequence[Buffer | None] = ()
     ) -> list[Any]:
-        """`targets` are where the results should go. If the block `own`s them, its params start there."""
-        outer, source = self.scope, self.step.source
-        scope = self.scopes[block] = Scope(Schedule(block, self.islands))
+        """`targets` are where its results have to end up, which is for `finish` to see to."""
+        outer, source, schedule = self.scope, self.step.source, Schedule(block, self.islands)
+        scope = self.scopes[block] = Scope(schedule, Storages(schedule, self.buffers, targets), [])
         self.scope, self.step.items = scope, scope.items
-        for position, (result, target) in enumerate(zip(block.results, targets)):
-            if target and own:
-                scope.holders[target.storage] = block.params[position]
-            if target and result.whole:
-                scope.wishes.setdefault(result.base, target.storage)
-        for position, unit in enumerate(scope.schedule.units):
-            scope.now, start = position, len(scope.items)
+        for scope.storages.now, unit in enumerate(schedule.units):
+            start = len(scope.items)
             self._unit(unit)
             self.units |= dict.fromkeys(scope.items[start:], unit)
         self.step.source = source
@@ -110,10 +90,9 @@ class Emitter:
             return self.step.buffer_of(x.node)
         if x not in self.buffers:
             # Straight after Python's last step, so that no stretch of native code is cut in two.
-            scope, self.buffers[x] = self.scopes[x.node.block], new_buffer(x.dtype, x.shape)
-            at = next((i for i in range(len(scope.items), 0, -1) if needs_python(scope.items[i - 1])), 0)
-            scope.items.insert(at, Export(x, self.buffers[x]))
-            scope.holders[self.buffers[x].storage] = x
+            _, storages, items = self.scopes[x.node.block]
+            at = next((i for i in range(len(items), 0, -1) if needs_python(items[i - 1])), 0)
+            items.insert(at, Export(x, storages.settle(x, Storage(x.spec.nbytes))))
         return self.buffers[x]
 
     def _to_python(self, tensors: Iterable[PlanTensor]) -> None:
@@ -134,33 +113,18 @@ class Emitter:
         kept = [x for x in outputs if any(reader not in members for reader in readers.get(x, ()))]
         self.scope.items.append(Island(nodes, kept, [self.islands[node] for node in nodes]))
 
-    def _place(self, x: PlanTensor, spare: Collection[Storage] = ()) -> Buffer:
-        """Storage for a new tensor. What is `spare` may be written by the very unit that reads it."""
-        scope = self.scope
-        storage = scope.wishes.get(x)
-        holder = scope.holders.get(storage)
-        if holder is not None and scope.last_use.get(holder, -1) >= scope.now and storage not in spare:
-            storage = None
-        return self._settle(x, storage or Storage(x.spec.nbytes))
-
-    def _settle(self, x: PlanTensor, storage: Storage) -> Buffer:
-        self.scope.holders[storage] = x
-        self.scope.last_use.setdefault(x, self.scope.now)  # an output that nothing reads is still written
-        self.buffers[x] = Buffer(storage, x.dtype, Layout.dense(x.shape))
-        return self.buffers[x]
-
     def _starting_as(self, x: PlanTensor, first: PlanTensor, node: PlanNode) -> Buffer:
         """Storage for x that holds `first`: its own, if the node is the last to need it."""
-        base, source = first.base, self.buffer(first)
-        alone = self.scope.schedule.reads[node].count(base) == 1
-        if alone and first.whole and self.scope.ends_now(base, source.storage):
-            return self._settle(x, source.storage)
-        self.step.copy(source, self._place(x))
-        return self.buffers[x]
+        source, storages = self.buffer(first), self.scope.storages
+        if storages.yields(first, node):
+            return storages.settle(x, source.storage)
+        self.step.copy(source, out := storages.place(x))
+        return out
 
     def _native(self, node: PlanNode, epilogue: Group | None) -> bool:
-        kernel = node.facts.kernel
-        step, consts = self.step, kernel.const_positions(len(node.inputs))
+        """Returns whether the kernel has accepted."""
+        kernel, step, storages = node.facts.kernel, self.step, self.scope.storages
+        consts = kernel.const_positions(len(node.inputs))
         arguments: list[Any] = []
         for position, x in enumerate(node.inputs):
             as_it_is = kernel.strided or (kernel.in_place and not position)
@@ -168,36 +132,39 @@ class Emitter:
             arguments.append(given if as_it_is or position in consts else step.dense(given))
         fusion = None
         if epilogue:
-            out = self._place(epilogue.outputs[0]).at(Layout.dense(node.specs[0].dims))
-            step.outputs, fusion = (out,), self._fusion(epilogue, [out], out.shape, node.output())
+            out = storages.place(epilogue.outputs[0]).at(Layout.dense(node.specs[0].dims))
+            step.outputs, fusion = (out,), self._fusion(epilogue, [out], out.shape, node.outputs[0])
         elif kernel.in_place:
-            arguments[0] = self._starting_as(node.output(), node.inputs[0], node)
-            step.outputs = (arguments[0], *map(self._place, node.outputs[1:]))
+            arguments[0] = self._starting_as(node.outputs[0], node.inputs[0], node)
+            step.outputs = (arguments[0], *map(storages.place, node.outputs[1:]))
         else:
-            step.outputs = tuple(map(self._place, node.outputs))
+            spare = (
+                [arguments[0].storage] if kernel.overwrites and storages.yields(node.inputs[0], node) else []
+            )
+            step.outputs = tuple([storages.place(x, spare) for x in node.outputs])
         options = kernel.options(node.attrs, specs=node.specs, epilogue=fusion)
         if kernel.function(step, *kernel.op.group(arguments), **options) is not NotImplemented:
             return True
-        if kernel.in_place:  # its input may have lost its storage, but not its value
-            self.scope.holders[step.outputs[0].storage] = node.inputs[0].base
         for x in epilogue.outputs if epilogue else node.outputs:
             del self.buffers[x]
+        if kernel.in_place and self.buffer(first := node.inputs[0].base).storage is step.outputs[0].storage:
+            storages.settle(first, step.outputs[0].storage)  # it has lost its storage, but not its value
         return False
 
     def _group(self, group: Group) -> None:
+        storages, shape, outputs = self.scope.storages, group.shape, []
         inputs = {self.buffer(base).storage: base for base, _ in group.loads}
         spare = {
             storage: base
             for storage, base in inputs.items()
-            if not group.width and self.scope.ends_now(base, storage) and group.reads_in_order(base)
+            if not group.width and storages.ends_now(base) and group.reads_in_order(base)
         }
-        outputs, shape = [], group.shape
         for x in group.outputs:
             alike = [storage for storage, base in spare.items() if base.dtype == x.dtype]
-            if alike and x not in self.scope.wishes and x.spec.nbytes >= REUSED_BYTES:
-                out = self._settle(x, alike[0])
+            if alike and not storages.is_wished(x) and x.spec.nbytes >= REUSED_BYTES:
+                out = storages.settle(x, alike[0])
             else:
-                out = self._place(x, alike)
+                out = storages.place(x, alike)
             spare.pop(out.storage, None)
             outputs.append(out.at(group.output_layout(x, shape)))
         self.step.outputs = tuple(outputs)
@@ -224,12 +191,12 @@ class Emitter:
         self._bind(node.inputs, targets, names)
         flags: list[Buffer] = []
         test = self._block(condition, lambda: flags.append(self.buffer(condition.results[0])))
-        turn = self._block(body, lambda: self._deliver(body.results, targets, names), targets, own=True)
+        turn = self._block(body, lambda: self._deliver(body.results, targets, names), targets)
         self.scope.items.append(Loop(test, flags[0], turn, node.name))
 
     def _branch(self, node: PlanNode) -> None:
         index = self.buffer(node.inputs[0])
-        targets = [self._place(x) if fits_buffer(x.spec) else None for x in node.outputs]
+        targets = [self.scope.storages.place(x) if fits_buffer(x.spec) else None for x in node.outputs]
         names = [(x,) for x in node.outputs]
         arms = [
             self._block(arm, lambda: self._deliver(arm.results, targets, names), targets)  # noqa: B023
@@ -271,7 +238,7 @@ class Emitter:
                 self.results.append(x)
                 continue
             out = source = self.buffer(x)
-            if not (x.whole and source.storage in self.scope.holders and source.storage.slot is None):
+            if not (x.whole and self.scope.storages.owns(source.storage) and source.storage.slot is None):
                 self.step.copy(source, out := new_buffer(x.dtype, x.shape))
             out.storage.slot, slot = slot, slot + 1
             self.results.append(out)

@@ -50,7 +50,7 @@ def fold(plan: Specializer, node: PlanNode, key: Any) -> tuple[PlanTensor, ...] 
     def compute() -> list[Any]:
         return evaluate(kernel, [_value(x) for x in node.inputs], node.attrs, node.specs)
 
-    return tuple(plan.runtime.constants.derived((key, *node.inputs), compute, len(node.specs)))
+    return tuple(plan.runtime.constants.derived(key, node.inputs, compute, len(node.specs)))
 
 
 def as_constant(plan: Specializer, x: PlanTensor) -> PlanTensor:
@@ -58,7 +58,7 @@ def as_constant(plan: Specializer, x: PlanTensor) -> PlanTensor:
     base = x.base
     if base is x or base.node.op != "Const" or x.spec.nbytes > max(base.spec.nbytes, FOLDED_BYTES):
         return x
-    return plan.runtime.constants.derived((base, x.node.attrs["layout"]), lambda: [_value(x)], 1)[0]
+    return plan.runtime.constants.derived("view", [x], lambda: [_value(x)])[0]
 
 
 def _value(x: PlanTensor) -> Any:

@@ -42,7 +42,7 @@ def freeze_variable(node: PlanNode) -> Tensor | None:
         or not variable.initialized
     ):
         return None
-    (value,) = runtime.constants.derived(variable, lambda: [runtime.on_host(variable.read())], 1)
+    (value,) = runtime.constants.derived(variable, (), lambda: [runtime.on_host(variable.read())])
     return value if value.dtype == out.dtype and fits(value.shape, out.shape) else None
 
 

@@ -1,4 +1,4 @@
-"""The register of rewrites."""
+"""What a rule needs: a way to be registered, and the specializer that calls it."""
 
 from __future__ import annotations
 
@@ -17,6 +17,10 @@ Rule = Callable[[PlanNode], Any]
 Condition = Callable[[Specs, Specs], Any]  # of a node's inputs and outputs
 
 _RULES: dict[str, list[tuple[Rule, Condition | None]]] = {}
+
+
+class Unreachable(Exception):
+    """What follows a loop or a branch can never run, because something inside is sure to fail."""
 
 
 def rewrite(*ops: str, when: Condition | None = None) -> Callable[[F], F]:

@@ -14,9 +14,12 @@ from typing import Any
 
 from tailrace.executor.calls import as_error
 from tailrace.executor.planned import PlanBlock, PlanNode, PlanTensor, bare_spec
-from tailrace.executor.planner import control, folding
+from tailrace.executor.planner import folding
+from tailrace.executor.planner.branches import branch
 from tailrace.executor.planner.keys import shaping_feeds
+from tailrace.executor.planner.loops import loop
 from tailrace.executor.planner.memory import Memory, Operation
+from tailrace.executor.planner.rules import Unreachable
 from tailrace.executor.reference import missing_output
 from tailrace.executor.runtime import check_deadline
 from tailrace.executor.support import refusal
@@ -94,7 +97,7 @@ class Specializer:
                 if used and outputs[0].value is not None and all(map(is_fixed, node.inputs)):
                     self._fix(node, used)
             return [values[x] for x in source.results]
-        except control.Unreachable:
+        except Unreachable:
             return None
         except Timeout:
             raise
@@ -110,7 +113,7 @@ class Specializer:
 
     def _structure(self, node: Node, inputs: list[PlanTensor]) -> Sequence[PlanTensor]:
         if node.blocks:
-            return (control.loop if node.op == "While" else control.branch)(self, node, inputs)
+            return (loop if node.op == "While" else branch)(self, node, inputs)
         if node.op == "Const":
             return (folding.stored(self, node.attrs["value"]),)
         raise refusal([node]) or node.attrs["error"].copy()

@@ -17,18 +17,21 @@ from tailrace.kernels.cpu.layer import (
     loop,
     share,
     smaller,
+    stack,
     tasks_for,
     variable,
     vectors,
     when,
 )
-from tailrace.kernels.cpu.moves import BYTES_PER_CYCLE, Mover, as_bytes, move, mover_for
+from tailrace.kernels.cpu.moves import BYTES_PER_CYCLE, Mover, as_bytes, move, move_block, mover_for
 from tailrace.kernels.cpu.sweeps import COMBINE
-from tailrace.kernels.native import Buffer, Step
+from tailrace.kernels.native import Buffer, Fault, Step
 from tailrace.registry import kernel
-from tailrace.registry.dtypes import HALVES, PLAIN, REALS, int64, uint64
+from tailrace.registry.dtypes import HALVES, PLAIN, REALS, int64, uint8, uint64
 
 CYCLES_PER_INDEX = 3
+MOST_REORDERED = 32  # rows, such as the beams of a search, that are gathered in place ...
+STRIP_BYTES = 2048  # ... this much of each at a time
 COLUMNS_PER_TASK = 256  # at least. Tasks of a scatter share the columns, which keeps the updates in order
 
 
@@ -40,9 +43,14 @@ def _checked(index: Value, count: Value, fault: Reporter) -> Value:
     return index
 
 
-@kernel("_Gather", device="cpu", dtypes=PLAIN, native=True, strided=True)
+@kernel("_Gather", device="cpu", dtypes=PLAIN, native=True, strided=True, overwrites=True)
 def gather(step: Step, x: Buffer, indices: Buffer) -> None:
     (out,), (batch, outer, count, inner) = step.outputs, x.shape
+    fault = step.fault(f"index {{}} is not in [0, {count})")
+    if out.storage is x.storage:
+        if out.shape == x.shape and count <= MOST_REORDERED and inner * x.dtype.itemsize >= STRIP_BYTES:
+            return _launch_reorder(step, x, step.dense(indices), fault)
+        step.copy(x, x := step.scratch(x.dtype, x.shape))
     if inner > 1 and x.strides[3] != 1:
         x = step.dense(x)
     run, rows = inner * x.dtype.itemsize, batch * outer * indices.shape[1]
@@ -51,7 +59,7 @@ def gather(step: Step, x: Buffer, indices: Buffer) -> None:
         _gather(mover=mover_for(run)),
         *(as_bytes(x), indices, as_bytes(out), strides, indices.strides),
         *(outer, count, indices.shape[1], rows, run),
-        step.fault(f"index {{}} is not in [0, {count})"),
+        fault,
         tasks=tasks_for(step, rows * (CYCLES_PER_INDEX + run / BYTES_PER_CYCLE), rows),
     )
 
@@ -84,6 +92,32 @@ def _gather(
             index = _checked(chosen[i * index_strides[1]], count, fault)
             move(target + i * run, source + index * strides[2], run, mover)
         at.add(end - begin)
+
+
+def _launch_reorder(step: Step, x: Buffer, indices: Buffer, fault: Fault) -> None:
+    batch, outer, count, inner = x.shape
+    run = inner * x.dtype.itemsize
+    strips = batch * outer * -(-run // STRIP_BYTES)
+    tasks = tasks_for(step, x.size * x.dtype.itemsize / BYTES_PER_CYCLE, strips)
+    step.launch(_reorder(), as_bytes(x), indices, strips, outer, count, run, fault, tasks=tasks)
+
+
+@jit
+def _reorder(
+    x: Pointer, indices: Pointer, strips: Value, outer: Value, count: Value, run: Value, fault: Reporter
+) -> None:
+    """A gather onto its own source, a strip of all the rows at a time. A row that stays is not touched."""
+    held, across = stack(uint8, MOST_REORDERED * STRIP_BYTES), (run + (STRIP_BYTES - 1)) // STRIP_BYTES
+    with loop(*share(strips)) as strip:
+        matrix, at = strip // across, strip % across * STRIP_BYTES
+        rows, chosen = x + matrix * count * run + at, indices + matrix // outer * count
+        length = smaller(run - at, STRIP_BYTES)
+        with loop(count) as i:
+            index = _checked(chosen[i], count, fault)
+            with when(index != i):
+                move_block(held + i * STRIP_BYTES, rows + index * run, length, False)
+        with loop(count) as i, when(chosen[i].astype(int64) != i):
+            move_block(rows + i * run, held + i * STRIP_BYTES, length, False)
 
 
 @kernel("_Scatter", device="cpu", dtypes=PLAIN, native=True, in_place=True)

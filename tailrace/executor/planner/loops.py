@@ -1,20 +1,19 @@
-"""Specializes loops and branches. What is left are Whiles with a bool condition, and Cases."""
+"""Specializes loops. What is left are Whiles with a bool condition, and only the variables that change."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Sequence
-from functools import reduce
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from tailrace.executor.planned import PlanTensor
 from tailrace.executor.planner import dense
-from tailrace.executor.planner.keys import deciding_feeds
+from tailrace.executor.planner.rules import Unreachable
 from tailrace.graph.apply import apply
 from tailrace.graph.apply import raw_ops as ops
-from tailrace.graph.node import Block, Node
+from tailrace.graph.node import Block, Node, Tensor
 from tailrace.registry import Spec
-from tailrace.registry.dtypes import bool_, int32
+from tailrace.registry.dtypes import INTEGERS
 from tailrace.registry.ops import OPS
 from tailrace.registry.spec import Contents, fits, merge_shapes
 
@@ -24,10 +23,6 @@ if TYPE_CHECKING:
 # A body is visited until its shapes settle, which multiplies with nesting. Past this many visits of
 # nodes inside loops, nested loops assume nothing of their shapes, and are visited once.
 PATIENCE = 100_000
-
-
-class Unreachable(Exception):
-    """What follows a loop or a branch can never run, because something inside is sure to fail."""
 
 
 class Carried:
@@ -77,6 +72,7 @@ class Turn:
     def __init__(self, loop: Node) -> None:
         body = loop.blocks[1]
         self.moving = [i for i in range(len(body.params)) if not _unchanged(loop, i)]
+        self.steps = {i: step for i in self.moving if (step := _step(body.params[i], body.results[i]))}
         reads = Counter([*body.results, *[x for node in body.nodes for x in node.reads]])
         self.collectors = {
             i: result.node
@@ -97,27 +93,33 @@ class Turn:
 def loop(plan: Specializer, node: Node, inputs: list[PlanTensor]) -> Sequence[PlanTensor]:
     turn = plan.memory.study(Turn, node)
     hopeful = len(plan.open) == 1 or plan.tally["visited"] < PATIENCE
-    carried = {i: Carried(inputs[i], hopeful) for i in turn.moving}
+    # Counters that start alike and go alike are one variable. TensorFlow gives most loops two.
+    leaders: dict[Any, int] = {}
+    same = {i: leaders.setdefault((inputs[i], turn.steps.get(i, i)), i) for i in turn.moving}
+    carried = {i: Carried(inputs[i], hopeful) for i in leaders.values()}
     params: dict[int, PlanTensor] = {}
 
-    def enter(positions: Collection[int]) -> list[PlanTensor]:
-        """The variables, with new params for those at these positions."""
-        params.update({i: plan.param(node, carried[i].rows or carried[i].spec) for i in positions})
-        return [carried[i].restored(params[i]) if i in positions else first for i, first in enumerate(inputs)]
+    def variables(stored: dict[int, PlanTensor]) -> list[PlanTensor]:
+        restored = {i: carried[i].restored(x) for i, x in stored.items()}
+        return [restored.get(same.get(i, i), first) for i, first in enumerate(inputs)]
+
+    def enter(positions: Iterable[int]) -> list[PlanTensor]:
+        params.update(new := {i: plan.param(node, carried[i].rows or carried[i].spec) for i in positions})
+        return variables(new)
+
+    def visit_body() -> list[PlanTensor] | None:
+        worked = plan.visit(turn.work, enter(i for i in carried if i not in turn.collectors)) is not None
+        for i, write in turn.collectors.items() if worked else ():
+            carried[i].expect(plan.values[write.inputs[-1]])
+        lists = enter(turn.collectors)
+        return plan.visit(turn.writes, [lists[i] for i in turn.collectors]) if worked else None
 
     settled = False
     while not settled:
         with plan.inner_block(branch=False) as body:
-            results = plan.visit(turn.work, enter(sorted(carried.keys() - turn.collectors)))
-            for i, write in turn.collectors.items() if results is not None else ():
-                carried[i].expect(plan.values[write.inputs[-1]])
-            lists = enter(turn.collectors)
-            results = (
-                None if results is None else plan.visit(turn.writes, [lists[i] for i in turn.collectors])
-            )
+            results = visit_body()
             held = [variable.holds_for(results[i]) for i, variable in carried.items()] if results else []
-            settled = all(held)
-            if settled:
+            if settled := all(held):
                 body.params = [params[i] for i in carried]
                 moved = results and [variable.stored(results[i]) for i, variable in carried.items()]
                 body.results = list(moved or body.params)
@@ -127,10 +129,20 @@ def loop(plan: Specializer, node: Node, inputs: list[PlanTensor]) -> Sequence[Pl
         condition.results = [apply("_Truth", results[0] if results else False)]
     firsts = [variable.stored(variable.first) for variable in carried.values()]
     specs = [param.spec for param in body.params]
-    lasts = dict(zip(carried, plan.keep(plan.node("While", firsts, {"blocks": (condition, body)}, specs))))
+    lasts = plan.keep(plan.node("While", firsts, {"blocks": (condition, body)}, specs))
     if results is None:
         raise Unreachable
-    return [carried[i].restored(lasts[i]) if i in carried else first for i, first in enumerate(inputs)]
+    return variables(dict(zip(carried, lasts)))
+
+
+def _step(param: Tensor, result: Tensor) -> Any:
+    """What a turn does to a counter, as a key. None unless that is a formula of it and one number."""
+    node = result.node
+    if node.attrs or len(node.inputs) != 2 or node.op not in OPS or not OPS[node.op].formula:
+        return None
+    own, by = node.inputs
+    plain = own is param and by.node.op == "Const" and by.shape == () and by.dtype in INTEGERS
+    return (node.op, by.dtype, by.value.item()) if plain else None
 
 
 def _unchanged(loop: Node, position: int) -> bool:
@@ -140,38 +152,3 @@ def _unchanged(loop: Node, position: int) -> bool:
     while x.node.op == "While" and x.node.block is body and _unchanged(x.node, x.index):
         x = x.node.inputs[x.index]
     return x is body.params[position]
-
-
-def branch(plan: Specializer, node: Node, inputs: list[PlanTensor]) -> Sequence[PlanTensor]:
-    index = _arm_index(node, *inputs)
-    if index.value is not None:
-        if (inlined := plan.visit(node.blocks[int(index.value)], ())) is None:
-            raise Unreachable
-        return inlined
-    feeds = deciding_feeds(index, plan.root)
-    if all(plan.root.params[position].dtype == bool_ for position in feeds):
-        plan.shaping |= feeds  # a switch such as `training`
-    arms, completed = [], []
-    for source in node.blocks:
-        with plan.inner_block(branch=True) as arm:
-            if (results := plan.visit(source, ())) is not None:
-                arm.results = results
-                completed.append(arm)
-        arms.append(arm)
-    columns = list(zip(*[arm.results for arm in completed]))
-    varying = [i for i, column in enumerate(columns) if len(set(column)) > 1 or column[0].node.block in arms]
-    specs = [reduce(Spec.join, [x.spec for x in columns[i]], columns[i][0].spec) for i in varying]
-    for arm in completed:
-        arm.results = [arm.results[i] for i in varying]
-    outputs = dict(zip(varying, plan.keep(plan.node("Case", [index], {"blocks": tuple(arms)}, specs))))
-    if not completed:
-        raise Unreachable
-    return [outputs.get(i, column[0]) for i, column in enumerate(columns)]
-
-
-def _arm_index(node: Node, selector: PlanTensor) -> PlanTensor:
-    if node.op == "If":
-        return ops.Cast(apply("_Truth", selector), DstT=int32)
-    OPS["Case"].infer([selector.spec], {"blocks": (Block(),)})
-    index, last = ops.EnsureShape(selector, shape=()), len(node.blocks) - 1
-    return ops.SelectV2((index >= 0) & (index < last), index, last)
