@@ -13,8 +13,6 @@ from tailrace.registry import Array, DType, Error, ShapeError, Spec, Specs, kern
 from tailrace.registry.dtypes import INTEGERS, PLAIN, dtype_name, int64, uint64
 from tailrace.registry.spec import fits, merge_shapes
 
-# The shared_name with which TensorFlow asks for a resource that is not shared.
-ANONYMOUS = "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
 RESERVED = 256  # blocks that a generator skips for each number
 SHAPES = "the variable's shape and the value's"
 
@@ -40,7 +38,7 @@ def _on(xp: Any, value: Array) -> Array:
 
 @kernel("VarHandleOp")
 def handle(*, shared_name: str, context: Context) -> Variable:
-    return context.state.variable(context.node if shared_name in ("", ANONYMOUS) else shared_name)
+    return context.state.variable(shared_name or context.node)
 
 
 @kernel("ReadVariableOp")
