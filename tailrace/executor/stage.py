@@ -35,7 +35,11 @@ class Stage:
         self._memory.forget()
 
     def run(self, arrays: Sequence[Array], deadline: float | None, wait: bool) -> tuple[Array, ...]:
-        results = self._plan(arrays, deadline).run(arrays, deadline, wait)
+        """Only the lean call does not `wait`, and only it has a use for `direct`."""
+        plan = self._plan(arrays, deadline)
+        if plan.program and not wait:
+            self._note_direct(arrays, plan)
+        results = plan.run(arrays, deadline, wait)
         return self.rest.run(results, deadline, wait) if self.rest else results
 
     def draft(self, arrays: Sequence[Array], deadline: float | None = None) -> Draft:
@@ -54,6 +58,22 @@ class Stage:
                 return Draft(specialized)
             self.block, self.rest = blocks[0], Stage(blocks[1], self.runtime)
 
+    def result_specs(self, feeds: Sequence[Spec]) -> list[Spec]:
+        """What the planner can tell without any data."""
+        with self.runtime.planning:
+            block = specialize(self.block, feeds, self._memory, None).root
+        if len(block.results) < len(self.block.results):
+            raise next(node for node in block.walk() if node.op == "_Fail").attrs["error"]
+        return [result.spec for result in block.results]
+
+    def _note_direct(self, arrays: Sequence[Array], plan: Plan) -> None:
+        if not (self.keyed or self.rest) and all(map(self.runtime.device.holds, arrays)):
+            key = tuple([(x.shape, x.dtype, x.strides) for x in arrays])
+            if key not in self.direct:
+                with self.runtime.planning:
+                    if self._plans.get(self._key(arrays)) is plan:  # it has not been forgotten meanwhile
+                        _remember(self.direct, key, plan)
+
     def _plan(self, arrays: Sequence[Array], deadline: float | None) -> Plan:
         plan = self._plans.get(self._key(arrays))
         if plan is None:
@@ -62,12 +82,6 @@ class Stage:
                 if plan is None:
                     plan = Plan(self.draft(arrays, deadline))
                     _remember(self._plans, self._key(arrays), plan)
-        if plan.program and not (self.keyed or self.rest) and all(map(self.runtime.device.holds, arrays)):
-            key = tuple([(x.shape, x.dtype, x.strides) for x in arrays])
-            if key not in self.direct:
-                with self.runtime.planning:
-                    if self._plans.get(self._key(arrays)) is plan:  # it has not been forgotten meanwhile
-                        _remember(self.direct, key, plan)
         return plan
 
     def _key(self, arrays: Sequence[Array]) -> Any:

@@ -8,7 +8,6 @@ from typing import Any
 
 from tailrace.graph.liveness import Liveness
 from tailrace.graph.node import Block, Node, Tensor
-from tailrace.registry.ops import OPS
 
 
 class Copier(ABC):
@@ -62,6 +61,6 @@ def add_node(block: Block, origin: Node, op: str, inputs: Sequence[Tensor], attr
     """Appends a node for the executor, which is blamed on `origin`."""
     node = Node(block, origin.name, op, inputs, attrs, origin=origin)
     block.nodes.append(node)
-    if op not in OPS or OPS[op].stateful or any(inner.effects for inner in node.blocks):
+    if node.has_effect:
         block.effects.append(node)
     return node

@@ -142,6 +142,11 @@ class Node:
             return self.inputs
         return self.inputs + tuple(dict.fromkeys(t for block in self.blocks for t in block.captures))
 
+    @property
+    def has_effect(self) -> bool:
+        """Whether it must run even if nothing uses its outputs. An op that is not declared may have one."""
+        return self.op not in OPS or OPS[self.op].stateful or any(block.effects for block in self.blocks)
+
     def blame(self, error: Error, specs: Sequence[Spec] = ()) -> Error:
         """Adds this node, its inputs and its origin to an error that names no node yet."""
         if error.node is not None:

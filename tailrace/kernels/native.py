@@ -28,7 +28,8 @@ ALIGNMENT = 256  # bytes, of everything in the arena. Feeds are aligned only to 
 class Storage:
     """A range of memory. By the time a device loads a program, it lies in exactly one place.
 
-    - `array` is set: in that array on the device, which is constant and outlives the program.
+    - `array` is set: in that array on the device, which is constant and outlives the program. The device
+      may keep its address in `start`.
     - `slot` is set: in `arrays[slot]` of each call, a feed or a result.
     - Otherwise: in the workspace's arena, `start` bytes in.
     """

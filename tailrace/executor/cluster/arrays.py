@@ -10,8 +10,6 @@ import numpy as np
 
 from tailrace.executor.cluster import require_extra
 from tailrace.executor.feeds import admit, shape_like
-from tailrace.executor.planner.memory import Memory
-from tailrace.executor.planner.specialize import specialize
 from tailrace.executor.session import Session, flatten
 from tailrace.graph.builder.structure import refilled
 from tailrace.graph.graph import Graph
@@ -95,15 +93,13 @@ def _result_specs(
         else:
             value = admit(name, declared, whole[name], function.runtime.device)
             specs.append(Spec(value.dtype, value.shape, value if shape_like(value) else None))
-    block = specialize(function.stage.block, specs, Memory(function.runtime), None).root
-    if len(block.results) < len(names):
-        raise next(node for node in block.walk() if node.op == "_Fail").attrs["error"]
-    for name, result in zip(names, block.results):
+    results = function.stage.result_specs(specs)
+    for name, result in zip(names, results):
         if result.shape is None:
             raise ShapeError(
                 f"the rank of {name} depends on the data, but Dask has to know it; use ensure_shape"
             )
-    return [result.spec for result in block.results]
+    return results
 
 
 def _dask_shape(spec: Spec) -> tuple[float, ...]:

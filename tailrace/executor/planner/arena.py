@@ -40,11 +40,10 @@ class Lifetimes:
 
     def _use(self, arguments: Iterable[Any], used: set[Storage]) -> None:
         self._now += 1
-        for x in arguments:
-            if isinstance(x, Buffer):
-                self.first.setdefault(x.storage, self._now)
-                self.last[x.storage] = self._now
-                used.add(x.storage)
+        for storage in [x.storage for x in arguments if type(x) is Buffer]:
+            self.first.setdefault(storage, self._now)
+            self.last[storage] = self._now
+            used.add(storage)
 
 
 def lay_out(lifetimes: Lifetimes) -> int:
@@ -57,15 +56,14 @@ def lay_out(lifetimes: Lifetimes) -> int:
         while lifetimes.last[ending[-1]] < lifetimes.first[storage]:
             _free(gaps, ending[-1].start, ending[-1].start + _padded(ending.pop()))
         size = _padded(storage)
-        gap = min(
-            (gap for gap in gaps if gap[1] - gap[0] >= size), key=lambda gap: gap[1] - gap[0], default=None
-        )
-        if gap is None:
+        fitting = [(end - start, start) for start, end in gaps if end - start >= size]
+        if not fitting:
             start = gaps.pop()[0] if gaps and gaps[-1][1] == top else top
             storage.start, top = start, start + size
         else:
-            storage.start, at = gap[0], bisect.bisect_left(gaps, gap)
-            gaps[at : at + 1] = [(gap[0] + size, gap[1])] * (gap[0] + size < gap[1])
+            room, start = min(fitting)
+            storage.start, at = start, bisect.bisect_left(gaps, (start, start))
+            gaps[at : at + 1] = [(start + size, start + room)] * (size < room)
     return top
 
 

@@ -30,11 +30,13 @@ class Schedule:
     def __init__(self, block: PlanBlock, islands: Collection[PlanNode]) -> None:
         self.block, self.islands = block, islands
         nodes = [node for node in block.nodes if node in islands or node.op != "_View"]
-        self.reads = {node: [x.base for x in node.reads] for node in nodes}
+        self.reads: dict[PlanNode, list[PlanTensor]] = {}  # the bases of each node's inputs
         self.readers: dict[PlanTensor, list[PlanNode | None]] = {x.base: [None] for x in block.results}
-        for node, bases in self.reads.items():
-            for base in bases:
-                self.readers.setdefault(base, []).append(node)
+        for node in nodes:
+            bases = self.reads[node] = []
+            for x in node.reads if node.blocks else node.inputs:
+                bases.append(x.base)
+                self.readers.setdefault(x.base, []).append(node)
         self.units: list[Unit] = []
         # Work is put off until something needs it. That lets a group grow, and lets others read a
         # tensor before an update in place overwrites it.
@@ -84,16 +86,18 @@ class Schedule:
             self.units.append(Unit(node=node))
 
     def _fuse(self, node: PlanNode, sources: list[PlanNode]) -> None:
-        groups = self._groups
-        feeding = [
-            group for group in dict.fromkeys(map(groups.get, sources)) if group and group.can_feed(node)
-        ]
+        groups, feeding = self._groups, []
+        for group in map(groups.get, sources):
+            if group and group not in feeding and group.can_feed(node):
+                feeding.append(group)
         if len(feeding) > 1:
             feeding.sort(key=lambda group: (-group.size, -len(group.members)))
             feeding = [group for group in feeding if group.size == feeding[0].size]
         # All of the groups if the rules allow, or else the largest, or else none.
         while True:
-            self._finish([source for source in sources if groups.get(source) not in feeding])
+            for source in sources:
+                if groups.get(source) not in feeding:
+                    self._finish([source])
             if not feeding:
                 groups[node] = Group.alone(node)
                 return

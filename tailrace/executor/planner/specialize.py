@@ -27,6 +27,7 @@ from tailrace.graph.apply import current
 from tailrace.graph.node import Block, Node, Tensor
 from tailrace.registry import Spec
 from tailrace.registry.errors import Timeout
+from tailrace.registry.ops import OPS
 
 Outputs = tuple[PlanTensor, ...]
 
@@ -104,7 +105,7 @@ class Specializer:
         except Exception as problem:
             # It is raised only if a run gets this far.
             error = self.source.blame(as_error(problem).with_traceback(None), [x.spec for x in inputs])
-            self.keep(self.node("_Fail", (), {"error": error}, ()), "it is sure to fail", effect=True)
+            self.keep(self.node("_Fail", (), {"error": error}, ()), "it is sure to fail")
             return None
         finally:
             self.source = outer
@@ -153,23 +154,24 @@ class Specializer:
         if op.assigns:
             self.mistaken |= self.runtime.expect_assignment(inputs[0].value)
         if facts.overridden:
-            return self._island(node, "it has a user's kernel", op.stateful)
+            return self._island(node, "it has a user's kernel")
         for rule in facts.rules:
             if (replaced := rule(node)) is not None:
                 return (replaced,) if isinstance(replaced, PlanTensor) else tuple(replaced)
         if facts.shape_arithmetic and self.islands and self._follows_island(node):
-            return self._island(node, "it is shape arithmetic on the results of an island", False)
+            return self._island(node, "it is shape arithmetic on the results of an island")
         if facts.recipe:
             return facts.recipe.repeat(self._add, inputs)
-        if not op.stateful and (folded := folding.fold(self, node, operation.key)) is not None:
+        foldable = not op.stateful and (not inputs or inputs[0].base.value is not None)  # a quick first look
+        if foldable and (folded := folding.fold(self, node, operation.key)) is not None:
             self.tally["folded"] += 1
             return folded
         if facts.island:
-            return self._island(node, facts.island, op.stateful)
+            return self._island(node, facts.island)
         if node.block.depth > self._floor and not (op.stateful or facts.may_fail):
             node.block = self.open[max([self._floor, *[x.node.block.depth for x in inputs]])]
             self.tally["hoisted"] += node.block is not self.open[-1] and op.name != "_View"
-        outputs = self.keep(node, None, op.stateful)
+        outputs = self.keep(node)
         if op.name == "_View":
             outputs[0].base = inputs[0]
         return outputs
@@ -180,10 +182,10 @@ class Specializer:
             source in self.islands and source.block is node.block for source in sources
         )
 
-    def _island(self, node: PlanNode, reason: str, effect: bool) -> Outputs:
+    def _island(self, node: PlanNode, reason: str) -> Outputs:
         self.shaping |= shaping_feeds(node, self.root)
         node.inputs = tuple([self._for_python(x, reason) for x in node.inputs])
-        return self.keep(node, reason, effect)
+        return self.keep(node, reason)
 
     def _for_python(self, x: PlanTensor, reason: str) -> PlanTensor:
         """A view of what Python holds need not pass through a buffer."""
@@ -207,9 +209,9 @@ class Specializer:
         node.blocks = attrs.get("blocks", ())
         return node
 
-    def keep(self, node: PlanNode, island: str | None = None, effect: bool = False) -> Outputs:
+    def keep(self, node: PlanNode, island: str | None = None) -> Outputs:
         node.block.nodes.append(node)
-        if effect or (node.blocks and any(block.effects for block in node.blocks)):
+        if OPS[node.op].stateful or (node.blocks and node.has_effect):
             node.block.effects.append(node)
         if island:
             self.islands[node] = island

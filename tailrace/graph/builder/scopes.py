@@ -42,7 +42,7 @@ class Scope(NamedTuple):
         except Error as error:
             raise node.blame(error, specs) from None
         self.graph.nodes.insert(node)
-        if self.block.parent and (OPS[op].stateful or any(inner.effects for inner in node.blocks)):
+        if self.block.parent and node.has_effect:
             self.block.effects.append(node)
         return node.outputs or node
 

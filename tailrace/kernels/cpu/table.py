@@ -27,6 +27,7 @@ LAUNCH, JUMP, TEST, SWITCH, END = range(5)
 SLOT_COUNT, RELEASES_GIL, FIRST = range(3)  # in the header
 ZERO, ARENA, SLOTS = range(4, 7)  # in a frame, after the status words. ZERO makes an offset an address
 
+INTEGERS = (int, np.integer)
 LEAST_WEIGHT = 256
 # A lighter program keeps the GIL: getting it back from another thread takes longer than the work.
 WEIGHT_WORTH_THE_GIL = 32 << 10
@@ -38,7 +39,6 @@ class Table:
         self.held: list[Any] = []  # the constants and faults that the words refer to
         self._threads = threads
         self._weight = 0
-        self._addresses: dict[int, int] = {}
         self._add(items)
         self.words += END, 0, 0
         self.words[RELEASES_GIL] |= self._weight > WEIGHT_WORTH_THE_GIL
@@ -93,10 +93,10 @@ class Table:
         words.append(0)
         kinds: list[Any] = []
         for position, x in enumerate(arguments):
-            if isinstance(x, Buffer):
+            if type(x) is Buffer:
                 kinds.append(x.dtype)
                 words += self._place(x)
-            elif isinstance(x, int | np.integer):
+            elif isinstance(x, INTEGERS):
                 kinds.append("int")
                 words.append(int(x))
             elif isinstance(x, tuple):
@@ -122,14 +122,14 @@ class Table:
         words[start] = code.address(tuple(kinds))
 
     def _place(self, x: Buffer) -> tuple[int, int]:
-        storage = x.storage
-        self._weight += storage.nbytes + math.prod(x.layout.shape)  # a broadcast outgrows its storage
+        storage, dtype, (shape, _, offset) = x
+        offset *= dtype.itemsize
+        self._weight += storage.nbytes + math.prod(shape)  # a broadcast outgrows its storage
         if storage.array is not None:
-            if id(storage.array) not in self._addresses:
-                self._addresses[id(storage.array)] = storage.array.ctypes.data
-                self.held.append(storage.array)
-            return ZERO, self._addresses[id(storage.array)] + x.byte_offset
+            self.held.append(storage.array)
+            storage.start = storage.start or storage.array.ctypes.data
+            return ZERO, storage.start + offset
         if storage.slot is not None:
             self.words[SLOT_COUNT] = max(self.words[SLOT_COUNT], storage.slot + 1)
-            return SLOTS + storage.slot, x.byte_offset
-        return ARENA, storage.start + x.byte_offset
+            return SLOTS + storage.slot, offset
+        return ARENA, storage.start + offset
