@@ -3,4 +3,4 @@
 docs/architecture.md follows a graph through them. Importing this registers the rewrites and the moves.
 """
 
-from tailrace.executor.planner import concats, lists, moves, prefixes, ragged, rewrites, sparse, tensor_arrays  # noqa: F401
+from tailrace.executor.planner import moves, rewrites  # noqa: F401

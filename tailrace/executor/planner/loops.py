@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tailrace.executor.planned import PlanTensor
-from tailrace.executor.planner import dense
+from tailrace.executor.planner.rewrites import dense
 from tailrace.executor.planner.rules import Unreachable
 from tailrace.graph.apply import apply
 from tailrace.graph.apply import raw_ops as ops

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from tailrace.executor.planned import PlanNode
+from tailrace.executor.planner.rewrites.sizes import entries, made_by
 from tailrace.executor.planner.rules import has_open_shape, rewrite, specializer
-from tailrace.executor.planner.sizes import entries, made_by
 from tailrace.graph.node import Tensor
 from tailrace.registry.dtypes import INDICES
 from tailrace.registry.ops import OPS

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from tailrace.executor.planned import PlanNode, PlanTensor
-from tailrace.executor.planner.dense import checked_row, declared_shape, rows_of, rows_spec
 from tailrace.executor.planner.facts import fits_buffer
+from tailrace.executor.planner.rewrites.dense import checked_row, declared_shape, rows_of, rows_spec
 from tailrace.executor.planner.rules import rewrite
 from tailrace.graph.apply import apply
 from tailrace.graph.apply import raw_ops as ops

@@ -1,64 +1,16 @@
-"""Rules that make a node cheaper, or unnecessary. Each looks at one node, and never edits the plan."""
+"""Rules that compose views, and move them to where they save work."""
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
-from tailrace.executor.constants import Constant
 from tailrace.executor.planned import PlanNode, PlanTensor
-from tailrace.executor.planner.rules import has_open_shape, rewrite, shrinks, specializer
-from tailrace.executor.routes import lower
+from tailrace.executor.planner.rules import rewrite, shrinks, specializer
 from tailrace.graph.apply import apply
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.primitives import broadcast, reshape, transpose, view
-from tailrace.kernels.context import Context, Variable
-from tailrace.registry import Specs
-from tailrace.registry.dtypes import INTEGERS
-from tailrace.registry.folding import SMALL
-from tailrace.registry.kernels import find_kernel
-from tailrace.registry.layout import Layout, merge_axes
+from tailrace.registry.layout import Layout
 from tailrace.registry.ops import OPS
-from tailrace.registry.spec import fits
-
-
-@rewrite("VarHandleOp")
-def find_variable(node: PlanNode) -> Tensor:
-    kernel: Any = find_kernel(node.op, "array", "cpu", None)
-    context = Context(node.name, specializer().runtime.state)
-    variable = kernel.function(**kernel.options(node.attrs, context=context))
-    return Constant(variable, node.specs[0].contents).output()
-
-
-@rewrite("ReadVariableOp")
-def freeze_variable(node: PlanNode) -> Tensor | None:
-    """A variable is a constant until something assigns it."""
-    runtime, variable, out = specializer().runtime, node.inputs[0].value, node.specs[0]
-    if (
-        not isinstance(variable, Variable)
-        or variable.mutable
-        or runtime.all_mutable
-        or not variable.initialized
-    ):
-        return None
-    (value,) = runtime.constants.derived(variable, (), lambda: [runtime.on_host(variable.read())])
-    return value if value.dtype == out.dtype and fits(value.shape, out.shape) else None
-
-
-@rewrite("ResourceGather", when=has_open_shape)
-def read_before_gathering(node: PlanNode) -> Any:
-    """Its lowering needs no more than a rank, and lets the variable be a constant."""
-    lowering: Any = find_kernel(node.op, "lowering", "cpu", None)
-    return None if node.inputs[1].shape is None else lower(lowering, node.inputs, node.attrs, node.specs)
-
-
-@rewrite("Minimum")
-def clamp_to_one_value(node: PlanNode) -> Tensor | None:
-    """min(n, max(n, x)) is n. TensorFlow's ragged tensors count their rows that way."""
-    bound, raised = node.inputs
-    same = raised.node.op == "Maximum" and bound in raised.node.inputs and bound.shape == raised.shape == ()
-    return bound if same and bound.dtype in INTEGERS else None
 
 
 @rewrite("_View")
@@ -141,37 +93,3 @@ def take_from_view(node: PlanNode) -> Tensor | None:
     """The dense copy is a node of its own, so that it can leave a loop."""
     x, shift = node.inputs
     return None if x.layout.contiguous else apply("_Take", apply("_Copy", x), shift, **node.attrs)
-
-
-def _is_by_one(inputs: Specs, outputs: Specs) -> bool:
-    x, y = inputs
-    one = y.value is not None and y.size == 1 and y.dtype.kind in "iuf" and y.value.item() == 1
-    return one and x.static and x.shape == outputs[0].shape
-
-
-@rewrite("Mul", "RealDiv", when=_is_by_one)
-def times_one(node: PlanNode) -> Tensor:
-    return node.inputs[0]
-
-
-@rewrite("_Conv", "_DepthwiseConv")
-def absorb_padding(node: PlanNode) -> Tensor | None:
-    """A convolution pads with zeros by itself."""
-    x, filter = node.inputs
-    padded = x.base.node
-    if padded.op != "_Put" or not x.whole:
-        return None
-    blank, image, shift = padded.inputs
-    fill = blank.base.value
-    if fill is None or fill.size > SMALL or fill.any() or shift.value is None or shift.value.any():
-        return None
-    place, volume = padded.attrs["layout"], Layout.dense(x.shape)
-    corner = [place.offset // stride % n for n, stride in zip(x.shape, volume.strides)]
-    extents = {stride: n for n, stride in zip(place.shape, place.strides) if n > 1}
-    shape = [extents.get(stride, 1) if n > 1 else 1 for n, stride in zip(x.shape, volume.strides)]
-    same = merge_axes([Layout(tuple(shape), volume.strides, place.offset)]) == merge_axes([place])
-    if not same or shape[::4] != [*x.shape[::4]] or any(a + n > m for a, n, m in zip(corner, shape, x.shape)):
-        return None
-    before = tuple(a + b for a, b in zip(node.attrs["before"], corner[1:4]))
-    attrs: dict[str, Any] = node.attrs | {"before": before}
-    return apply(node.op, reshape(image, shape), filter, **attrs)

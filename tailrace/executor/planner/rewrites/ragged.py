@@ -6,8 +6,8 @@ TensorFlow makes a ragged tensor of the one string's tokens, and then takes its 
 from __future__ import annotations
 
 from tailrace.executor.planned import PlanNode
+from tailrace.executor.planner.rewrites.sizes import Entry, entries, made_by
 from tailrace.executor.planner.rules import has_open_shape, rewrite
-from tailrace.executor.planner.sizes import Entry, entries, made_by
 from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.registry.dtypes import INDICES

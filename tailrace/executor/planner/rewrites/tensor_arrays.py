@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tailrace.executor.planned import PlanNode, PlanTensor
-from tailrace.executor.planner.dense import checked_row, rows_spec
+from tailrace.executor.planner.rewrites.dense import checked_row, rows_spec
 from tailrace.executor.planner.rules import rewrite, specializer
 from tailrace.graph.apply import apply, constant
 from tailrace.graph.apply import raw_ops as ops
