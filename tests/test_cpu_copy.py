@@ -123,6 +123,15 @@ def test_offsets_are_read_during_the_run(layout):
     assert_array_equal(step.run()[0], want)
 
 
+@pytest.mark.parametrize("run", [63, 64, 65, 1000, copy.TURN_BYTES, copy.TURN_BYTES + 1])
+def test_a_loop_moves_its_last_row(run):
+    x, step = noise((3, run), "uint8"), Harness(guard="after")
+    source, target = step.input(x), step.output(x.dtype, x.shape, initial=0)
+    row, last = Layout.dense((run,)), step.input(np.int64(2 * run))
+    copy.copy(step, source.at(row), target.at(row), last, last)
+    assert_array_equal(step.run()[0], x * np.uint8([[0], [0], [1]]))
+
+
 @SEEDED
 @given(
     st.sampled_from([1, 2, 7, 16, 300]), st.sampled_from([*SIZES, 2047, 2048, 2049]), st.sampled_from(GUARDS)
