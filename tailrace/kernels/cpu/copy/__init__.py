@@ -1,7 +1,8 @@
 """The one copy between views: slices, concatenation, padding, fills, reversals and transposes.
 
-Whatever is contiguous on both sides counts as one item, a *run* of bytes, so dtypes play no part.
-The axes that are left are walked in the target's order, and each task takes a stretch of that walk.
+Whatever is contiguous on both sides is one *run* of bytes, so dtypes play no part. An *item* is a run, or
+the few runs along a short axis. The axes that are left are walked in the target's order, and each task
+takes a stretch of that walk.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import functools
 import math
 from typing import Any
 
-from tailrace.kernels.cpu.copy.loops import Item, blocks, few_bytes, items, tiles, transposed, turn
+from tailrace.kernels.cpu.copy.loops import Item, blocks, few_bytes, items, tiles, transposed
 from tailrace.kernels.cpu.copy.shuffles import shuffle_for
 from tailrace.kernels.cpu.copy.walk import SINGLE, TILE, Axis, Ends, flat
 from tailrace.kernels.cpu.layer import CACHE_LINE, VECTOR_BYTES, Code, tasks_for
@@ -29,36 +30,32 @@ from tailrace.registry import Ints
 from tailrace.registry.layout import Layout
 
 SHORT_AXIS = 12  # a loop over fewer small runs than this costs more to start than to run, so it is unrolled
-TURN_BYTES = 8 << 10  # of a row in a loop. On a longer one, the processor prefetches well by itself
 # A transpose is staged if its source comes from afar, or if its rows evict each other from the nearest cache.
 STAGED_BYTES = 2 << 20
 CONFLICTING_STRIDE = 1024  # bytes, or any multiple
+
+Call = tuple[Code, tuple[Any, ...]]  # with the arguments that follow the ends
 
 
 def copy(
     step: Step, source: Buffer, target: Buffer, take: Buffer | None = None, put: Buffer | None = None
 ) -> None:
     itemsize = source.dtype.itemsize
-    is_row = (take or put) and CACHE_LINE <= (run := source.size * itemsize) <= TURN_BYTES
-    if is_row and source.layout.contiguous and target.layout.contiguous:
-        return step.launch(turn(), *Ends(as_bytes(source), as_bytes(target), take, put, itemsize), run)
-    code, arguments, skips, cycles = _plan(source.shape, source.strides, target.strides, itemsize)
+    (code, arguments), skips, cycles = _plan(source.shape, source.strides, target.strides, itemsize)
     ends = Ends(as_bytes(source, skips[0]), as_bytes(target, skips[1]), take, put, itemsize)
     step.launch(code, *ends, *arguments, tasks=tasks_for(step, cycles))
 
 
 @functools.lru_cache(1024)
-def _plan(
-    shape: Ints, source: Ints, target: Ints, itemsize: int
-) -> tuple[Code, tuple[Any, ...], Ints, float]:
-    """The code, its last arguments, the bytes to skip on each side, and the cost."""
+def _plan(shape: Ints, source: Ints, target: Ints, itemsize: int) -> tuple[Call, Ints, float]:
+    """The call, the bytes to skip on each side, and the cost."""
     axes, skips = _in_target_order(Layout(shape, source), Layout(shape, target), itemsize)
     run = axes.pop(0).size * itemsize if axes and axes[0][1:] == (itemsize, itemsize) else itemsize
     runs = math.prod(axis.size for axis in axes)
-    return *_choose(run, runs, axes), skips, runs * (1 + run / BYTES_PER_CYCLE)
+    return _choose(run, runs, axes), skips, runs * (1 + run / BYTES_PER_CYCLE)
 
 
-def _choose(run: int, runs: int, axes: list[Axis]) -> tuple[Code, tuple[Any, ...]]:
+def _choose(run: int, runs: int, axes: list[Axis]) -> Call:
     large = runs * run >= STREAM_BYTES
     if run >= BLOCK_BYTES:
         return blocks(streams=large), (flat([Axis(run, 1, 1), *axes]),)
@@ -66,21 +63,22 @@ def _choose(run: int, runs: int, axes: list[Axis]) -> tuple[Code, tuple[Any, ...
         return few_bytes(), (run,)
     gapless = axes[-1].size * axes[-1].target == runs * run
     short = axes.pop(0) if _is_short(axes, run) else SINGLE
-    across = _across(axes, run) if short is SINGLE else None
-    along, *outer = axes
-    mover = mover_for(run, streams=large and gapless and across is None)
-    item = Item(mover, short.size, shuffle_for(run, runs, short, along))
-    if across is None:
-        ahead = min(AHEAD_BYTES // (run * short.size) + 1, along.size)
-        return items(item=item), (run, *short, ahead, flat(axes))
+    if short is SINGLE and (across := _across(axes, run)):
+        return _in_tiles(run, runs, across, *axes)
+    item = Item(mover_for(run, streams=large and gapless), short.size, shuffle_for(run, runs, short, axes[0]))
+    ahead = min(AHEAD_BYTES // (run * short.size) + 1, axes[0].size)
+    return items(item=item), (run, *short, ahead, flat(axes))
+
+
+def _in_tiles(run: int, runs: int, across: Axis, along: Axis, *outer: Axis) -> Call:
     bands = Axis(-(-across.size // TILE), across.source * TILE, across.target * TILE)
     arguments = *across, flat([along, bands, *outer])
     if run in UNSIGNED and along.target == across.source == run and across.size * run >= SHUFFLE_BYTES:
+        staged = runs * run >= STAGED_BYTES or along.source % CONFLICTING_STRIDE == 0
         for width in (min(VECTOR_BYTES, 2 * SHUFFLE_BYTES), SHUFFLE_BYTES):
             if along.size * run >= width:
-                staged = runs * run >= STAGED_BYTES or along.source % CONFLICTING_STRIDE == 0
                 return transposed(dtype=UNSIGNED[run], rows=width // run, staged=staged), arguments
-    return tiles(item=item), (run, *arguments)
+    return tiles(item=Item(mover_for(run), 1, shuffle_for(run, runs, SINGLE, along))), (run, *arguments)
 
 
 def _in_target_order(source: Layout, target: Layout, itemsize: int) -> tuple[list[Axis], tuple[int, int]]:

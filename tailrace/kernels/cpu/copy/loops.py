@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 from tailrace.kernels.cpu.copy.shuffles import Shuffle
 from tailrace.kernels.cpu.copy.walk import TILE, Axes, Axis, Ends, Line, walk
 from tailrace.kernels.cpu.layer import (
-    CACHE_LINE,
     Pointer,
     Value,
     copy_bytes,
@@ -42,18 +41,6 @@ def few_bytes(ends: Ends, run: Value) -> None:
 
 
 @jit
-def turn(ends: Ends, run: Value) -> None:
-    """One run at a place that moves, as a loop reads or writes a row. The next turn's is likely next."""
-    source, target = ends.starts()
-    with covering(run, CACHE_LINE) as at:
-        target.store(at, source.load(at, CACHE_LINE))
-        if ends.take is not None:
-            source.prefetch(at + run)
-        if ends.put is not None:
-            target.prefetch(at + run, write=True)
-
-
-@jit
 def blocks(ends: Ends, axes: Axes, *, streams: bool) -> None:
     """The innermost axis counts bytes, so that tasks can share a long run."""
     with walk(ends, axes) as line:
@@ -81,11 +68,10 @@ def tiles(ends: Ends, run: Value, across: Axis, axes: Axes, *, item: Item) -> No
     with walk(ends, axes) as band:
         lines = smaller(across.size - band.number * TILE, TILE)
         with loop(band.start, band.stop, length) as at, loop(lines) as n:
-            line = band._replace(
-                source=band.source + n * across.source, target=band.target + n * across.target
-            )
-            with _each_item(line._replace(start=at, stop=smaller(at + length, band.stop)), item) as (_, a, b):
-                move(b, a, run, item.mover)
+            source, target = band.source + n * across.source, band.target + n * across.target
+            line = band._replace(source=source, target=target, start=at, stop=smaller(at + length, band.stop))
+            with _each_item(line, item) as (_, source, target):
+                move(target, source, run, item.mover)
 
 
 @contextlib.contextmanager

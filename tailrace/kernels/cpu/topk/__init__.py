@@ -32,9 +32,8 @@ def top_k(step: Step, x: Buffer, k: int) -> None:
 def _select(step: Step, job: Job) -> None:
     """Where there are fewer rows than threads, a row is cut by position if k is small, or else by value."""
     threads, row_bytes = step.device.threads, job.width * job.source.dtype.itemsize
-    tasks = tasks_for(
-        step, job.rows * (ROW_CYCLES + row_bytes / SURVEY_BYTES_PER_CYCLE + job.k * SORT_CYCLES)
-    )
+    cycles = ROW_CYCLES + row_bytes / SURVEY_BYTES_PER_CYCLE + job.k * SORT_CYCLES
+    tasks = tasks_for(step, job.rows * cycles)
     pieces = min(tasks // job.rows, row_bytes // (max(job.k, BLOCK) * PIECE_BYTES_PER_RESULT))
     bands = min(threads // job.rows, job.k * SORT_CYCLES // BAND_CYCLES)
     if job.rows < threads and pieces > 1:
@@ -77,6 +76,7 @@ def _by_bands(step: Step, job: Job, bands: int, tasks: int) -> None:
 
 
 def _word(job: Job) -> DType:
+    """What holds either a key or a place."""
     return UNSIGNED[max(job.source.dtype.itemsize, 4 if job.width <= highest(int32) else 8)]
 
 

@@ -7,6 +7,7 @@ import operator
 from typing import Any
 
 from tailrace.kernels.cpu.layer import (
+    CACHE_LINE,
     Pointer,
     Value,
     covering,
@@ -123,6 +124,8 @@ def _turn(source: Pointer, rows: Value, width: Value, columns: Pointer) -> None:
     """Transposes the keys of the first WIDTH rows. Loads run on into the next row, if enough is left."""
     side = SHUFFLE_BYTES // source.dtype.itemsize
     with when((rows - WIDTH) * width >= side), loop(0, width, side) as at:
+        for line in range(0, WIDTH * side, CACHE_LINE // source.dtype.itemsize):  # of the next WIDTH rows
+            source.prefetch((width + at) * WIDTH + line)
         for n, column in enumerate(load_columns(source + at, width, WIDTH)):
             columns.store((at + n) * WIDTH, key_of(column))
     with when((rows - WIDTH) * width < side), loop(smaller(rows, WIDTH)) as row, loop(width) as at:
