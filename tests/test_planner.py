@@ -60,6 +60,7 @@ def split_and_rejoined(x):
 WORK = {
     "shapes fold": (lambda x: tr.reshape(x, [tr.shape(x)[0] * 2, -1]) + 1.0, "AddV2"),
     "a scalar is taken from its stack": (lambda x: tr.exp(tr.stack([x[0, 1], -x[0, 0]])[0]), "Exp"),
+    "what gives only a shape is not run": (lambda x: x + tr.ones_like(tr.exp(x @ normal(16, 16))), "AddV2"),
     "twins merge": (lambda x: tr.exp(x) + tr.exp(x), "Exp AddV2"),
     "transposes cancel": (lambda x: tr.exp(tr.transpose(tr.transpose(x))), "Exp"),
     "slices are views": (lambda x: x[::2, 1:] * x[1::2, :-1], "Mul"),
@@ -247,6 +248,14 @@ def test_a_bool_may_be_any_byte(session):
         lambda x: tr.cond(tr.reshape(x, [100])[7], lambda: 1.0, lambda: 2.0), np.zeros(100, bool)
     )
     assert session(graph).run(y, {"x0": np.full(100, 200, np.uint8).view(bool)}) == 1
+
+
+def test_floats_that_decide_a_shape_are_computed_after_all():
+    def build(x, scale):
+        count = tr.cast(tr.reduce_sum(tr.exp(scale) * 2.0), "int32")
+        return tr.zeros_like(tr.tanh(x[:count]))
+
+    assert "Exp" in planned(build, normal(9), np.zeros(3, np.float32))
 
 
 def test_an_island_says_why_it_is_cut():

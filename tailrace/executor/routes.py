@@ -67,7 +67,7 @@ class Route:
             self.direct = direct and Caller(direct, node, self.runtime, self.tune, on_host=False)
 
     def prepare(self, specs: Specs, outputs: Specs) -> Compute:
-        if self.op.shape_only and (caller := self.direct or self.host) and caller.kernel.builtin:
+        if self.op.shape_only and self.builtin and all(out.value is not None for out in outputs):
             known = [out.value for out in outputs]
             return lambda operands, deadline: known
         if self.runtime.device.kind == "cpu" or not (self.host and self._is_light(specs, outputs)):

@@ -39,6 +39,7 @@ class Visit(NamedTuple):
     operation: Operation | None  # None for structure, and for what cannot run
     outputs: list[Tensor]  # those that are used
     shared: list[Tensor]  # those whose data has more than one reader
+    measured: bool  # nothing follows from its outputs but shapes
 
 
 class Memory:
@@ -82,17 +83,17 @@ class Memory:
 
     def visits(self, source: Block) -> list[Visit]:
         if source not in self._visits:
-            used = {*source.results, *[x for node in source.nodes for x in node.reads]}
-            readers = [node for node in source.nodes if not (node.op in OPS and OPS[node.op].shape_only)]
-            reads = Counter([*source.results, *[x for node in readers for x in node.reads]])
-            visits = self._visits[source] = []
-            for node in source.nodes:
+            used, reads, visits = set(source.results), Counter(source.results), []
+            for node in reversed(source.nodes):
                 plain = not node.blocks and node.op not in ("Const", "_Fail") and supported(node)
+                operation = self.operation(node.op, node.attrs) if plain else None
                 outputs = [x for x in node.named_outputs if x in used]
-                shared = [x for x in outputs if reads[x] > 1]
-                visits.append(
-                    Visit(node, self.operation(node.op, node.attrs) if plain else None, outputs, shared)
-                )
+                measured = plain and not node.has_effect and not any(reads[x] for x in outputs)
+                visits.append(Visit(node, operation, outputs, [x for x in outputs if reads[x] > 1], measured))
+                used.update(node.reads)
+                if not (measured or (operation and operation.op.shape_only)):
+                    reads.update(node.reads)
+            self._visits[source] = visits[::-1]
             self.skip_fixed(source)
         return self._visits[source]
 

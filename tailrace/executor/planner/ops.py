@@ -7,7 +7,7 @@ import numpy as np
 from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.kernels.arrays.control import truth
-from tailrace.registry import Array, Spec, kernel, lowering, op
+from tailrace.registry import Array, Spec, Specs, kernel, lowering, op
 from tailrace.registry.dtypes import PLAIN, bool_
 from tailrace.registry.layout import Layout
 
@@ -37,6 +37,12 @@ def _truth_array(x: Array) -> Array:
 @lowering("_Truth")
 def _lower_truth(x: Tensor) -> Tensor | None:
     return x if x.dtype == bool_ else ops.NotEqual(x, 0) if x.dtype in PLAIN else None
+
+
+@op("_StandIn", types="", outputs=("*output",))
+def _stand_in(*, specs: Specs) -> Specs:
+    """Never runs."""
+    return specs
 
 
 @op("_Cell", types="T", stateful=True)

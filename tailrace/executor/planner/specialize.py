@@ -26,6 +26,7 @@ from tailrace.executor.support import refusal
 from tailrace.graph.apply import current
 from tailrace.graph.node import Block, Node, Tensor
 from tailrace.registry import Spec
+from tailrace.registry.dtypes import FLOATS
 from tailrace.registry.errors import Timeout
 from tailrace.registry.ops import OPS
 
@@ -84,11 +85,14 @@ class Specializer:
         self.tally["visited"] += len(source.nodes)
         inputs: list[PlanTensor] = []
         try:
-            for node, operation, used, shared in self.memory.visits(source):
+            for node, operation, used, shared, measured in self.memory.visits(source):
                 if self.deadline is not None:
                     check_deadline(self.deadline)
                 self.source, inputs = node, [*map(value_of, node.inputs)]
-                outputs = self._add(operation, inputs) if operation else self._structure(node, inputs)
+                if operation is None:
+                    outputs = self._structure(node, inputs)
+                else:
+                    outputs = (measured and self._measure(operation, inputs)) or self._add(operation, inputs)
                 for x in used:
                     if x.index >= len(outputs):
                         raise missing_output(x)
@@ -118,6 +122,22 @@ class Specializer:
         if node.op == "Const":
             return (folding.stored(self, node.attrs["value"]),)
         raise refusal([node]) or node.attrs["error"].copy()
+
+    def _measure(self, operation: Operation, inputs: list[PlanTensor]) -> Outputs:
+        """Stand-ins for floats that need no more than their shapes. Keras takes a whole step for that."""
+        facts = self.memory.facts(operation, inputs)
+        if self.given_up or facts.known or facts.overridden:
+            return ()
+        safe = all(x.dtype in FLOATS or x.value is not None for x in inputs)  # there is no index to check
+        sized = all(out.static and out.dtype in FLOATS and not out.contents for out in facts.specs)
+        return self.stand_in(facts.specs) if safe and sized else ()
+
+    def stand_in(self, specs: Sequence[Spec]) -> Outputs:
+        """Tensors that are expected never to be read. If one is, the source node gets none next time."""
+        if self.source in self.given_up:
+            return ()
+        self.stand_ins[node := self.node("_StandIn", (), {"specs": specs}, specs)] = None
+        return self.keep(node)
 
     def _fix(self, node: Node, used: list[Tensor]) -> None:
         """Notes the outputs of a node whose inputs are fixed, if it has made nothing but constants."""

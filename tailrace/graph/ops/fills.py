@@ -34,8 +34,8 @@ def empty(shape: Spec, *, dtype: DType, init: bool = False) -> Spec:
     return Spec(expect_dtype(dtype, "dtype", PLAIN | {string}), checked(integers(shape, "shape")))
 
 
-@op("ZerosLike", types="T", outputs=("y",), dtypes=PLAIN | {string})
-@op("OnesLike", types="T", outputs=("y",), dtypes=PLAIN)
+@op("ZerosLike", types="T", outputs=("y",), dtypes=PLAIN | {string}, shape_only=True)
+@op("OnesLike", types="T", outputs=("y",), dtypes=PLAIN, shape_only=True)
 def like(x: Spec) -> Spec:
     """Zeros or ones, in the shape and dtype of x."""
     return Spec(x.dtype, x.shape)

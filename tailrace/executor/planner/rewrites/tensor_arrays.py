@@ -18,18 +18,12 @@ from tailrace.graph.apply import apply, constant
 from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Block, Tensor
 from tailrace.graph.ops.primitives import zeros
-from tailrace.registry import Shape, Spec, op
+from tailrace.registry import Shape, Spec
 from tailrace.registry.dtypes import int32, int64
 from tailrace.registry.layout import Layout
 from tailrace.registry.spec import fits
 
 WRITTEN, READ = 1, 2  # the bits of a mark
-
-
-@op("_StandIn", types="")
-def _stand_in(*, spec: Spec) -> Spec:
-    """Never runs."""
-    return spec
 
 
 class DenseArray:
@@ -80,11 +74,10 @@ class DenseArray:
 @rewrite("TensorArrayV3")
 def create(node: PlanNode) -> tuple[Tensor, Tensor] | None:
     plan, handle = specializer(), node.specs[0]
-    if node.origin in plan.given_up or not (handle.contents and handle.contents.length):
+    if not (handle.contents and handle.contents.length and (made := plan.stand_in([handle]))):
         return None
-    (stand_in,) = plan.keep(plan.node("_StandIn", (), {"spec": handle}, [handle]))
-    plan.stand_ins[stand_in.node] = DenseArray(stand_in.node, node.attrs)
-    return stand_in, constant(np.float32(0))
+    plan.stand_ins[made[0].node] = DenseArray(made[0].node, node.attrs)
+    return made[0], constant(np.float32(0))
 
 
 def _array(node: PlanNode) -> DenseArray | None:
