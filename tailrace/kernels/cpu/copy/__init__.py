@@ -11,7 +11,7 @@ import functools
 import math
 from typing import Any
 
-from tailrace.kernels.cpu.copy.loops import Item, blocks, few_bytes, items, tiles, transposed
+from tailrace.kernels.cpu.copy.loops import Item, blocks, few_bytes, items, tiles, transposed, turn
 from tailrace.kernels.cpu.copy.shuffles import shuffle_for
 from tailrace.kernels.cpu.copy.walk import SINGLE, TILE, Axis, Ends, flat
 from tailrace.kernels.cpu.layer import CACHE_LINE, VECTOR_BYTES, Code, tasks_for
@@ -30,6 +30,7 @@ from tailrace.registry import Ints
 from tailrace.registry.layout import Layout
 
 SHORT_AXIS = 12  # a loop over fewer small runs than this costs more to start than to run, so it is unrolled
+TURN_BYTES = 8 << 10  # of a row in a loop. On a longer one, the processor prefetches well by itself
 # A transpose is staged if its source comes from afar, or if its rows evict each other from the nearest cache.
 STAGED_BYTES = 2 << 20
 CONFLICTING_STRIDE = 1024  # bytes, or any multiple
@@ -41,6 +42,9 @@ def copy(
     step: Step, source: Buffer, target: Buffer, take: Buffer | None = None, put: Buffer | None = None
 ) -> None:
     itemsize = source.dtype.itemsize
+    is_row = (take or put) and CACHE_LINE <= (run := source.size * itemsize) <= TURN_BYTES
+    if is_row and source.layout.contiguous and target.layout.contiguous:
+        return step.launch(turn(), *Ends(as_bytes(source), as_bytes(target), take, put, itemsize), run)
     (code, arguments), skips, cycles = _plan(source.shape, source.strides, target.strides, itemsize)
     ends = Ends(as_bytes(source, skips[0]), as_bytes(target, skips[1]), take, put, itemsize)
     step.launch(code, *ends, *arguments, tasks=tasks_for(step, cycles))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from tailrace.kernels.cpu.copy.shuffles import Shuffle
 from tailrace.kernels.cpu.copy.walk import TILE, Axes, Axis, Ends, Line, walk
 from tailrace.kernels.cpu.layer import (
+    CACHE_LINE,
     Pointer,
     Value,
     copy_bytes,
@@ -38,6 +39,18 @@ class Item(NamedTuple):
 def few_bytes(ends: Ends, run: Value) -> None:
     source, target = ends.starts()
     copy_bytes(target, source, run)
+
+
+@jit
+def turn(ends: Ends, run: Value) -> None:
+    """One run at a place that moves, as a loop reads or writes a row. The next turn's is likely next."""
+    source, target = ends.starts()
+    with covering(run, CACHE_LINE) as at:
+        target.store(at, source.load(at, CACHE_LINE))
+        if ends.take is not None:
+            source.prefetch(at + run)
+        if ends.put is not None:
+            target.prefetch(at + run, write=True)
 
 
 @jit
