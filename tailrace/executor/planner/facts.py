@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tailrace.executor.planned import PlanTensor, bare_spec
-from tailrace.executor.planner.recipes import Recipe
+from tailrace.executor.planner.recipes import Recipe, record
 from tailrace.executor.planner.rules import Rule, rules_for
 from tailrace.kernels.arrays.elementwise import ArrayMath
 from tailrace.kernels.formula import compute
@@ -68,9 +68,8 @@ def work_out(op: Op, inputs: Specs, attrs: dict[str, Any], memory: Memory) -> Fa
         facts.shape_arithmetic = all(_is_shape_sized(out) for out in specs)
     lowering = find_kernel(op.name, "lowering", device, dtype)
     if lowering and _can_lower(lowering, inputs, specs):
-        recipe = Recipe(memory, lowering, inputs, attrs, specs)
-        if not recipe.declined:
-            facts.recipe = recipe
+        facts.recipe = record(memory, lowering, inputs, attrs, specs)
+        if facts.recipe:
             return facts
     facts.island = _unfit((*inputs, *specs))
     if not facts.island and op.name != "_View":
