@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tailrace.graph.ops.rules import product, ranked
+from tailrace.graph.ops.rules import expect_rank, product
 from tailrace.registry import Dim, DType, Shape, ShapeError, Spec, Specs
 from tailrace.registry.dtypes import dtype_name, int32, int64
 from tailrace.registry.spec import Contents, join_shapes, merge_shapes
@@ -26,7 +26,7 @@ def rows_of(tensor: Spec, number: Dim = None) -> tuple[Dim, Shape]:
 
 def pieces_of(tensor: Spec, lengths: Spec) -> tuple[Dim, Shape]:
     """How many pieces a split makes, and what their shapes have in common."""
-    (number,) = ranked(lengths, 1, "lengths")
+    (number,) = expect_rank(lengths, "lengths", 1)
     sizes = None if lengths.value is None else lengths.value.tolist()
     if sizes and min(sizes) < 0:
         raise ShapeError(f"lengths holds the negative length {min(sizes)}")

@@ -10,7 +10,7 @@ from tailrace.graph.apply import apply
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.linalg import matrix_product
 from tailrace.graph.ops.primitives import broadcast, reshape, transpose, view, window, zeros
-from tailrace.graph.ops.rules import expect_rank, expect_shape, product, ranked
+from tailrace.graph.ops.rules import expect_rank, expect_shape, product
 from tailrace.graph.ops.windows import format_of, sweep
 from tailrace.registry import Dim, Ints, ShapeError, Spec, Specs, lowering, op
 from tailrace.registry.dtypes import FLOATS, int32
@@ -51,7 +51,7 @@ def conv2d(
     explicit_paddings: Ints = (),
 ) -> Spec:
     """Slides a filter of [height, width, channels / groups, outputs] over images."""
-    x, taps = ranked(input, 4, "input"), ranked(filter, 4, "filter")
+    x, taps = expect_rank(input, "input", 4), expect_rank(filter, "filter", 4)
     return Spec(input.dtype, _convolved(x, taps, strides, padding, data_format, dilations, explicit_paddings))
 
 
@@ -66,7 +66,7 @@ def conv3d(
     dilations: Ints = (1, 1, 1, 1, 1),
 ) -> Spec:
     """Slides a filter of [depth, height, width, channels / groups, outputs] over volumes."""
-    x, taps = ranked(input, 5, "input"), ranked(filter, 5, "filter")
+    x, taps = expect_rank(input, "input", 5), expect_rank(filter, "filter", 5)
     return Spec(input.dtype, _convolved(x, taps, strides, padding, data_format, dilations))
 
 
@@ -82,7 +82,7 @@ def depthwise_conv2d(
     explicit_paddings: Ints = (),
 ) -> Spec:
     """Convolves each channel by itself, with a filter of [height, width, channels, multiplier]."""
-    x = ranked(input, 4, "input")
+    x = expect_rank(input, "input", 4)
     taps = _grouped(x, filter, data_format)
     return Spec(input.dtype, _convolved(x, taps, strides, padding, data_format, dilations, explicit_paddings))
 
@@ -131,7 +131,7 @@ def _wanted(input_sizes: Spec, filter: Spec, y: Spec, rank: int, data_format: st
     if any(n is not None and n < 0 for n in sizes):
         raise ShapeError(f"input_sizes is {sizes}, but none may be negative")
     if rank == 4 and len(sizes) == 2:
-        batch, channels = ranked(y, 4, "out_backprop")[0], ranked(filter, 4, "filter")[2]
+        batch, channels = expect_rank(y, "out_backprop", 4)[0], expect_rank(filter, "filter", 4)[2]
         return format_of(data_format, 4).join(batch, sizes, channels)
     if len(sizes) != rank or input_sizes.size == 0:
         raise ShapeError(f"input_sizes must have {rank} entries, but has {input_sizes.size}")
@@ -156,7 +156,7 @@ def conv2d_transpose(
     explicit_paddings: Ints = (),
 ) -> Spec:
     """The transpose of Conv2D on an input of shape `input_sizes`."""
-    x, taps = _wanted(input_sizes, filter, out_backprop, 4, data_format), ranked(filter, 4, "filter")
+    x, taps = _wanted(input_sizes, filter, out_backprop, 4, data_format), expect_rank(filter, "filter", 4)
     return _transposed(x, taps, out_backprop, strides, padding, data_format, dilations, explicit_paddings)
 
 
@@ -172,7 +172,7 @@ def conv3d_transpose(
     dilations: Ints = (1, 1, 1, 1, 1),
 ) -> Spec:
     """The transpose of Conv3D on an input of shape `input_sizes`."""
-    x, taps = _wanted(input_sizes, filter, out_backprop, 5, data_format), ranked(filter, 5, "filter")
+    x, taps = _wanted(input_sizes, filter, out_backprop, 5, data_format), expect_rank(filter, "filter", 5)
     return _transposed(x, taps, out_backprop, strides, padding, data_format, dilations)
 
 

@@ -11,7 +11,7 @@ from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.arithmetic import cast, widen
 from tailrace.graph.ops.primitives import concat, positions, reshape, window, zeros
-from tailrace.graph.ops.rules import MAX_RANK, checked, expect_choice, expect_rank, expect_shape, ranked
+from tailrace.graph.ops.rules import MAX_RANK, checked, expect_choice, expect_rank, expect_shape
 from tailrace.registry import ShapeError, Spec, Specs, lowering, op
 from tailrace.registry.dtypes import FLOATS, float16, float32, float64, int32, int64, uint8
 
@@ -103,7 +103,8 @@ def warp_v2(
     """Each row of `transforms` is the first eight entries of a matrix that maps new (x, y, 1) to old."""
     expect_choice(interpolation, "interpolation", "NEAREST", "BILINEAR")
     expect_choice(fill_mode, "fill_mode", "CONSTANT", "REFLECT", "WRAP", "NEAREST")
-    (batch, _, _, channels), (count, terms) = ranked(images, 4, "images"), ranked(transforms, 2, "transforms")
+    batch, _, _, channels = expect_rank(images, "images", 4)
+    count, terms = expect_rank(transforms, "transforms", 2)
     if terms not in (None, 8) or (batch is not None and count not in (None, 1, batch)):
         raise ShapeError(f"transforms is {transforms}, but must have 8 numbers, for each image or for all")
     expect_shape(output_shape, "output_shape", (2,))

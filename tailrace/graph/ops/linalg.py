@@ -11,7 +11,7 @@ from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.arithmetic import cast
 from tailrace.graph.ops.primitives import broadcast, reshape, transpose, zeros
-from tailrace.graph.ops.rules import broadcast_shapes, expect_dtype, ranked
+from tailrace.graph.ops.rules import broadcast_shapes, expect_dtype, expect_rank
 from tailrace.registry import DType, Shape, ShapeError, Spec, lowering, op
 from tailrace.registry.dtypes import COMPLEX, NUMBERS
 from tailrace.registry.spec import merge_shapes, shape_text
@@ -50,7 +50,8 @@ def _product_shape(a: Shape, b: Shape, flip_a: bool, flip_b: bool) -> Shape:
 @op("MatMul", types="T T", outputs=("product",), dtypes=NUMBERS)
 def matmul(a: Spec, b: Spec, *, transpose_a: bool = False, transpose_b: bool = False) -> Spec:
     """The product of two matrices. Halves accumulate in float32."""
-    return Spec(a.dtype, _product_shape(ranked(a, 2, "a"), ranked(b, 2, "b"), transpose_a, transpose_b))
+    left, right = expect_rank(a, "a", 2), expect_rank(b, "b", 2)
+    return Spec(a.dtype, _product_shape(left, right, transpose_a, transpose_b))
 
 
 @op("BatchMatMul", types="T T", dtypes=NUMBERS)

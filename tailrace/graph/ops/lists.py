@@ -15,7 +15,7 @@ from tailrace.graph.ops.contents import (
     stacked,
     written,
 )
-from tailrace.graph.ops.rules import count, expect_dtype, expect_rank, integer, ranked
+from tailrace.graph.ops.rules import count, expect_dtype, expect_rank, integer
 from tailrace.registry import Dim, DType, Shape, ShapeError, Spec, Specs, op
 from tailrace.registry.dtypes import INDICES, int32, variant
 from tailrace.registry.spec import Contents, join_shapes
@@ -80,7 +80,7 @@ def list_split(tensor: Spec, element_shape: Spec, lengths: Spec) -> Spec:
 @op("TensorListScatterIntoExistingList", types="variant element_dtype int32", outputs=("output_handle",))
 def list_scatter_into(input_handle: Spec, tensor: Spec, indices: Spec) -> Spec:
     """The list with the rows of a tensor at `indices`. It grows to take them."""
-    number, shape = rows_of(tensor, ranked(indices, 1, "indices")[0])
+    number, shape = rows_of(tensor, expect_rank(indices, "indices", 1)[0])
     held = written(input_handle.contents, tensor.dtype, shape, number)
     return _list(held, _reach(held.length, indices))
 
@@ -163,7 +163,7 @@ def list_get(input_handle: Spec, index: Spec, element_shape: Spec, *, element_dt
 def list_gather(input_handle: Spec, indices: Spec, element_shape: Spec, *, element_dtype: DType) -> Spec:
     """The elements at `indices`, stacked."""
     element = element_of(input_handle.contents, element_dtype, _declared(element_shape))
-    return stacked(element, ranked(indices, 1, "indices")[0])
+    return stacked(element, expect_rank(indices, "indices", 1)[0])
 
 
 @op("TensorListStack", types="variant int32", outputs=("tensor",))
@@ -188,6 +188,6 @@ def list_concat_v2(
 ) -> Specs:
     """Like TensorListConcat. `leading_dims` gives the lengths of unset elements."""
     element = element_of(input_handle.contents, element_dtype, _declared(element_shape))
-    if ranked(leading_dims, 1, "leading_dims")[0] != 0 and element.shape:
+    if expect_rank(leading_dims, "leading_dims", 1)[0] != 0 and element.shape:
         element = Spec(element_dtype, (None, *element.shape[1:]))
     return joined(element, length_of(input_handle))

@@ -12,7 +12,7 @@ from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.arithmetic import cast, widen
 from tailrace.graph.ops.primitives import broadcast, reshape, window, zeros
-from tailrace.graph.ops.rules import broadcast_shapes, expect_dtype, expect_shape, ranked
+from tailrace.graph.ops.rules import broadcast_shapes, expect_dtype, expect_rank, expect_shape
 from tailrace.graph.ops.windows import format_of
 from tailrace.registry import ShapeError, Spec, Specs, lowering, op
 from tailrace.registry.dtypes import FLOATS
@@ -36,7 +36,7 @@ def batch_norm(
 ) -> Specs:
     """Normalises each channel, by the given statistics or, in training, by those of the batch."""
     format = format_of(data_format, 5 if "D" in data_format else 4)
-    shape = ranked(x, format.rank, "x")
+    shape = expect_rank(x, "x", format.rank)
     vectors = {"scale": scale, "offset": offset}
     if not is_training or exponential_avg_factor != 1:
         vectors |= {"mean": mean, "variance": variance}
@@ -134,7 +134,7 @@ def lrn(
     """x / (bias + alpha * s) ** beta, where s sums the squares of the channels within `depth_radius`."""
     if depth_radius < 0:
         raise ShapeError(f"depth_radius={depth_radius} is negative")
-    return Spec(input.dtype, ranked(input, 4, "input"))
+    return Spec(input.dtype, expect_rank(input, "input", 4))
 
 
 @lowering("LRN")
@@ -162,7 +162,7 @@ def _l2_loss(t: Tensor) -> Tensor:
 def cross_entropy(features: Spec, labels: Spec) -> Specs:
     """The cross-entropy of each row of logits with a row of probabilities, and its gradient."""
     known = broadcast_shapes(features.shape, labels.shape)
-    shape = ranked(Spec(features.dtype, known), 2, "features, broadcast with labels,")
+    shape = expect_rank(Spec(features.dtype, known), "features, broadcast with labels,", 2)
     return Spec(features.dtype, shape[:1]), Spec(features.dtype, shape)
 
 
@@ -176,7 +176,7 @@ def _cross_entropy(features: Tensor, labels: Tensor, *, specs: Specs) -> tuple[T
 @op("SparseSoftmaxCrossEntropyWithLogits", types="T Tlabels", outputs=("loss", "backprop"), dtypes=FLOATS)
 def sparse_cross_entropy(features: Spec, labels: Spec) -> Specs:
     """The cross-entropy of each row of logits with the class that `labels` names, and its gradient."""
-    rows, classes = ranked(features, 2, "features")
+    rows, classes = expect_rank(features, "features", 2)
     if classes == 0:
         raise ShapeError("there must be at least one class")
     expect_dtype(labels.dtype, "labels")

@@ -13,7 +13,7 @@ from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.arithmetic import cast
 from tailrace.graph.ops.primitives import filled, positions, reshape, view, zeros
-from tailrace.graph.ops.rules import expect_dtype, expect_rank, expect_shape, ranked
+from tailrace.graph.ops.rules import expect_dtype, expect_rank, expect_shape
 from tailrace.graph.ops.windows import Sweep, format_of, sweep
 from tailrace.registry import Dim, DType, Ints, ShapeError, Spec, Specs, lowering, op
 from tailrace.registry.dtypes import FLOATS, PLAIN, REALS, bool_, int64
@@ -36,7 +36,7 @@ def _pool_sweep(
 
 
 def _pooled(x: Spec, rank: int, *options: Any) -> Spec:
-    shape = ranked(x, rank, "the input")
+    shape = expect_rank(x, "the input", rank)
     path = _pool_sweep(shape, *options)
     batch, _, channels = path.format.split(shape)
     return Spec(x.dtype, path.shape(batch, channels))
@@ -59,7 +59,7 @@ def max_pool(
     """The largest value in each window of an image, or in each run of `ksize[3]` channels."""
     if not _across_channels(ksize, strides, data_format):
         return _pooled(input, 4, ksize, strides, padding, data_format, explicit_paddings)
-    *pixels, channels = ranked(input, 4, "the input")
+    *pixels, channels = expect_rank(input, "the input", 4)
     if channels and channels % ksize[3]:
         raise ShapeError(f"{channels} channels do not divide into runs of {ksize[3]}")
     return Spec(input.dtype, (*pixels, channels and channels // ksize[3]))
@@ -71,7 +71,7 @@ def max_pool_v2(input: Spec, ksize: Spec, strides: Spec, *, padding: str, data_f
     expect_rank(ksize, "ksize", 1)
     expect_rank(strides, "strides", 1)
     if ksize.value is None or strides.value is None:
-        return Spec(input.dtype, (ranked(input, 4, "the input")[0], None, None, None))
+        return Spec(input.dtype, (expect_rank(input, "the input", 4)[0], None, None, None))
     window, steps = tuple(ksize.value.tolist()), tuple(strides.value.tolist())
     return max_pool(input, ksize=window, strides=steps, padding=padding, data_format=data_format)
 
@@ -157,7 +157,7 @@ def _patch_sweep(shape: tuple[Dim, ...], ksizes: Ints, strides: Ints, rates: Int
 @op("ExtractImagePatches", types="T", outputs=("patches",), dtypes=PLAIN)
 def extract_image_patches(images: Spec, *, ksizes: Ints, strides: Ints, rates: Ints, padding: str) -> Spec:
     """Each window of an image, flattened into the channels. Padding is zero."""
-    batch, _, _, channels = shape = ranked(images, 4, "images")
+    batch, _, _, channels = shape = expect_rank(images, "images", 4)
     path = _patch_sweep(shape, ksizes, strides, rates, padding)
     return Spec(images.dtype, path.shape(batch, channels and channels * ksizes[1] * ksizes[2]))
 
@@ -186,7 +186,7 @@ def _extract_image_patches(x: Tensor, *, specs: Specs, **attrs: Any) -> Tensor:
 @op("Dilation2D", types="T T", dtypes=REALS)
 def dilation(input: Spec, filter: Spec, *, strides: Ints, rates: Ints, padding: str) -> Spec:
     """The largest sum of a pixel and the filter's entry over it, in each window of each channel."""
-    batch, _, _, channels = shape = ranked(input, 4, "input")
+    batch, _, _, channels = shape = expect_rank(input, "input", 4)
     window = expect_shape(filter, "filter", (None, None, channels))[:2]
     return Spec(input.dtype, sweep(shape, window, strides, padding, "NHWC", rates).shape(batch, channels))
 

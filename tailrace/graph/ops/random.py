@@ -33,7 +33,6 @@ from tailrace.graph.ops.rules import (
     expect_shape,
     integer,
     integers,
-    ranked,
 )
 from tailrace.registry import DType, ShapeError, Spec, Specs, lowering, op
 from tailrace.registry.dtypes import FLOATS, INDICES, float32, float64, int32, int64, uint32, uint64
@@ -56,7 +55,7 @@ def _check_seed(seed: Spec) -> None:
 
 def _check_state(key: Spec, counter: Spec, alg: Spec) -> None:
     expect_shape(key, "key", (1,))
-    if ranked(counter, 1, "counter")[0] in (0, 1):
+    if expect_rank(counter, "counter", 1)[0] in (0, 1):
         raise ShapeError(f"counter must have two entries, but is {counter}")
     _check_algorithm(alg)
 
@@ -199,7 +198,7 @@ def multinomial(
     logits: Spec, num_samples: Spec, *, seed: int = 0, seed2: int = 0, output_dtype: DType = int64
 ) -> Spec:
     """For each row, classes drawn from its softmax. One whose logit is not finite is never drawn."""
-    rows, classes = ranked(logits, 2, "logits")
+    rows, classes = expect_rank(logits, "logits", 2)
     if classes == 0:
         raise ShapeError("there are no classes to draw from")
     return Spec(expect_dtype(output_dtype, "output_dtype"), (rows, count(num_samples, "num_samples")))

@@ -7,7 +7,7 @@ from typing import Any
 from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.primitives import concat, reshape, window, zeros
-from tailrace.graph.ops.rules import count, expect_shape, product, ranked, total
+from tailrace.graph.ops.rules import count, expect_rank, expect_shape, product, total
 from tailrace.registry import Dim, ShapeError, Spec, Specs, lowering, op
 from tailrace.registry.dtypes import FLOATS
 
@@ -35,7 +35,7 @@ def lstm_cell(
     use_peephole: bool = False,
 ) -> Specs:
     """One step of an LSTM. The columns of `w` are the input, cell, forget and output gates in turn."""
-    batch, features = ranked(x, 2, "x")
+    batch, features = expect_rank(x, "x", 2)
     state = expect_shape(h_prev, "h_prev", expect_shape(cs_prev, "cs_prev", (batch, None)))
     _check_gates(features, state[1], product([4, state[1]]), w, b)
     for peephole in (wci, wcf, wco) if use_peephole else ():
@@ -86,7 +86,7 @@ def lstm(
     use_peephole: bool = False,
 ) -> Specs:
     """LSTMBlockCell over the first `seq_len_max` steps of x, which is [time, batch, features]; then zeros."""
-    (time, *step), used = ranked(x, 3, "x"), count(seq_len_max, "seq_len_max")
+    (time, *step), used = expect_rank(x, "x", 3), count(seq_len_max, "seq_len_max")
     if time is not None and used is not None and used > time:
         raise ShapeError(f"seq_len_max={used}, but x has only {time} steps")
     stages = lstm_cell(Spec(x.dtype, step), cs_prev, h_prev, w, wci, wcf, wco, b, use_peephole=use_peephole)
@@ -111,7 +111,7 @@ def _lstm(used: int, x: Tensor, cell: Tensor, h: Tensor, w: Tensor, *vectors: Te
 @op("GRUBlockCell", types="T T T T T T", outputs=("r", "u", "c", "h"), dtypes=FLOATS)
 def gru_cell(x: Spec, h_prev: Spec, w_ru: Spec, w_c: Spec, b_ru: Spec, b_c: Spec) -> Specs:
     """One step of a GRU: the reset and update gates, the candidate, and the new state."""
-    batch, features = ranked(x, 2, "x")
+    batch, features = expect_rank(x, "x", 2)
     state = expect_shape(h_prev, "h_prev", (batch, None))
     for w, b, gates in ((w_ru, b_ru, product([2, state[1]])), (w_c, b_c, state[1])):
         _check_gates(features, state[1], gates, w, b)

@@ -14,7 +14,7 @@ from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.arithmetic import cast
 from tailrace.graph.ops.primitives import reshape, view, window, zeros
-from tailrace.graph.ops.rules import around, checked, expect_choice, expect_shape, ranked, replaced
+from tailrace.graph.ops.rules import around, checked, expect_choice, expect_rank, expect_shape, replaced
 from tailrace.registry import ShapeError, Spec, lowering, op
 from tailrace.registry.dtypes import REALS, float32, int32, int64
 from tailrace.registry.layout import Layout
@@ -27,7 +27,7 @@ Taps = tuple[np.ndarray, np.ndarray]  # the indices and weights along one axis, 
 
 
 def _resized(images: Spec, size: Spec, name: str = "size") -> tuple[Any, ...]:
-    batch, height, width, channels = ranked(images, 4, "the image")
+    batch, height, width, channels = expect_rank(images, "the image", 4)
     expect_shape(size, name, (2,))
     sides = size.entries() or [None, None]
     if any(n is not None and not 0 < n <= MAX_SIDE for n in (height, width, *sides)):
@@ -241,7 +241,7 @@ def crop_and_resize(
     _, *crop = _resized(image, crop_size, "crop_size")
     if boxes.size == 0 and box_ind.size == 0:
         return Spec(float32, (0, *crop))
-    count, _ = expect_shape(boxes, "boxes", (*ranked(box_ind, 1, "box_ind"), 4))
+    count, _ = expect_shape(boxes, "boxes", (*expect_rank(box_ind, "box_ind", 1), 4))
     return Spec(float32, checked((count, *crop)))
 
 

@@ -26,8 +26,8 @@ def checked(shape: Sequence[Dim] | None) -> Shape:
     return tuple(shape)
 
 
-def expect_rank(x: Spec, name: str, least: int, most: int | None = None) -> None:
-    """`most` is `least` unless it is given."""
+def expect_rank(x: Spec, name: str, least: int, most: int | None = None) -> tuple[Any, ...]:
+    """An input's shape, taken to be of the least rank if that is unknown. `most` is `least` by default."""
     most = least if most is None else most
     if x.shape is not None and not least <= len(x.shape) <= most:
         if least == most:
@@ -35,12 +35,7 @@ def expect_rank(x: Spec, name: str, least: int, most: int | None = None) -> None
         else:
             wanted = f"have rank {least} or more" if most == MAX_RANK else f"have rank {least} to {most}"
         raise ShapeError(f"{name} must {wanted}, but is {x}")
-
-
-def ranked(x: Spec, rank: int, name: str) -> tuple[Any, ...]:
-    """The shape of an input, which must have this rank."""
-    expect_rank(x, name, rank)
-    return dims_of(x, rank)
+    return dims_of(x, least)
 
 
 def expect_shape(x: Spec, name: str, shape: Shape) -> Any:

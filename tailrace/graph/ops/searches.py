@@ -17,14 +17,13 @@ from tailrace.graph.ops.rules import (
     axis_index,
     expect_dtype,
     expect_rank,
+    expect_shape,
     integers,
-    ranked,
     replaced,
     unknown_sizes,
 )
 from tailrace.registry import DType, Floats, ShapeError, Spec, Specs, lowering, op
 from tailrace.registry.dtypes import INDICES, PLAIN, REALS, float32, float64, int32, int64
-from tailrace.registry.spec import merge_shapes
 
 
 @op("Where", types="T", outputs=("index",), dtypes=PLAIN)
@@ -36,7 +35,7 @@ def where(input: Spec) -> Spec:
 @op("Unique", types="T", outputs=("y", "idx"))
 def unique(x: Spec, *, out_idx: DType = int32) -> Specs:
     """The distinct entries in the order in which they first occur, and each entry's place among them."""
-    return Spec(x.dtype, (None,)), Spec(expect_dtype(out_idx, "out_idx"), ranked(x, 1, "x"))
+    return Spec(x.dtype, (None,)), Spec(expect_dtype(out_idx, "out_idx"), expect_rank(x, "x", 1))
 
 
 @op("UniqueWithCounts", types="T", outputs=("y", "idx", "count"))
@@ -79,9 +78,8 @@ def list_diff(x: Spec, y: Spec, *, out_idx: DType = int32) -> Specs:
 @op("UpperBound", types="T T", dtypes=REALS)
 def bound(sorted_inputs: Spec, values: Spec, *, out_type: DType = int32) -> Spec:
     """The first, or the last, place at which each value could enter its sorted row."""
-    rows, (batch, count) = ranked(sorted_inputs, 2, "sorted_inputs")[:1], ranked(values, 2, "values")
-    shared = merge_shapes(rows, (batch,), "the numbers of rows") or ()
-    return Spec(expect_dtype(out_type, "out_type"), (*shared, count))
+    rows, _ = expect_rank(sorted_inputs, "sorted_inputs", 2)
+    return Spec(expect_dtype(out_type, "out_type"), expect_shape(values, "values", (rows, None)))
 
 
 def _bisect(upper: bool, rows: Tensor, values: Tensor, *, out_type: DType) -> Tensor:
@@ -116,7 +114,7 @@ def _bucketize(input: Tensor, *, boundaries: Floats) -> Tensor:
 @op("InvertPermutation", types="T", outputs=("y",), dtypes=INDICES)
 def invert_permutation(x: Spec) -> Spec:
     """The vector y for which y[x[i]] is i."""
-    return Spec(x.dtype, ranked(x, 1, "x"))
+    return Spec(x.dtype, expect_rank(x, "x", 1))
 
 
 @op("UnravelIndex", types="Tidx Tidx", dtypes=INDICES)
@@ -126,7 +124,8 @@ def unravel_index(indices: Spec, dims: Spec) -> Spec:
     sizes = integers(dims, "dims")
     if sizes == [] or any(n is not None and n <= 0 for n in sizes or ()):
         raise ShapeError(f"dims must hold positive sizes, but is {sizes}")
-    return Spec(indices.dtype, None if indices.shape is None else (*ranked(dims, 1, "dims"), *indices.shape))
+    (axes,) = expect_rank(dims, "dims", 1)
+    return Spec(indices.dtype, None if indices.shape is None else (axes, *indices.shape))
 
 
 @lowering("UnravelIndex")

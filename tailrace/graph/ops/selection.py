@@ -16,7 +16,6 @@ from tailrace.graph.ops.rules import (
     expect_rank,
     expect_shape,
     integer,
-    ranked,
     replaced,
     unknown_sizes,
 )
@@ -102,7 +101,7 @@ def _nth_element(input: Tensor, n: int, *, reverse: bool) -> Tensor:
 @op("InTopK", types="float32 T", outputs=("precision",), dtypes=INDICES)
 def in_top_k(predictions: Spec, targets: Spec, *, k: int) -> Spec:
     """Whether fewer than k entries of each row exceed its target's. False if the row is not finite."""
-    rows, _ = ranked(predictions, 2, "predictions")
+    rows, _ = expect_rank(predictions, "predictions", 2)
     return Spec(bool_, expect_shape(targets, "targets", (rows,)))
 
 

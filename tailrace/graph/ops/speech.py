@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tailrace.graph.ops.rules import checked, expect_parts, ranked
+from tailrace.graph.ops.rules import checked, expect_parts, expect_rank
 from tailrace.registry import ShapeError, Spec, Specs, op
 from tailrace.registry.dtypes import float32, float64, int32, int64
 from tailrace.registry.spec import merge_shapes
@@ -14,7 +14,7 @@ LABELS = Spec(int64, (None, 2)), Spec(int64, (None,)), Spec(int64, (2,))
 @op("DecodeWav", types="string", outputs=("audio", "sample_rate"))
 def decode_wav(contents: Spec, *, desired_channels: int = -1, desired_samples: int = -1) -> Specs:
     """A 16-bit WAV file as [samples, channels] in [-1, 1). Silence and the last channel fill it up."""
-    ranked(contents, 0, "contents")
+    expect_rank(contents, "contents", 0)
     shape = checked([None if n == -1 else n for n in (desired_samples, desired_channels)])
     return Spec(float32, shape), Spec(int32, ())
 
@@ -22,7 +22,7 @@ def decode_wav(contents: Spec, *, desired_channels: int = -1, desired_samples: i
 @op("AudioSpectrogram", types="float32", outputs=("spectrogram",))
 def spectrogram(input: Spec, *, window_size: int, stride: int, magnitude_squared: bool = False) -> Spec:
     """[samples, channels] to [channels, frames, frequencies], through a Hann window."""
-    samples, channels = ranked(input, 2, "input")
+    samples, channels = expect_rank(input, "input", 2)
     if window_size < 2 or stride < 1:
         raise ShapeError(f"window_size={window_size} must be at least 2, and stride={stride} at least 1")
     frames = None if samples is None else max(0, (samples - window_size) // stride + 1)
@@ -40,8 +40,8 @@ def mfcc(
     dct_coefficient_count: int = 13,
 ) -> Spec:
     """The mel-frequency cepstral coefficients of each frame of a squared AudioSpectrogram."""
-    *frames, frequencies = ranked(spectrogram, 3, "spectrogram")
-    ranked(sample_rate, 0, "sample_rate")
+    *frames, frequencies = expect_rank(spectrogram, "spectrogram", 3)
+    expect_rank(sample_rate, "sample_rate", 0)
     if frequencies in (0, 1):
         raise ShapeError(f"{spectrogram} must have at least two frequencies")
     if not 0 <= lower_frequency_limit < upper_frequency_limit:
@@ -53,7 +53,7 @@ def mfcc(
 
 
 def _batch(inputs: Spec, sequence_length: Spec, blank: int) -> int | None:
-    _, batch, classes = ranked(inputs, 3, "inputs")
+    _, batch, classes = expect_rank(inputs, "inputs", 3)
     if classes is not None and not -classes <= blank < classes:
         raise ShapeError(f"{inputs} has no class {blank} to be the blank")
     merge_shapes(sequence_length.shape, (batch,), "the shape of sequence_length and the size of the batch")

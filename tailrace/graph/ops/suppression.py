@@ -9,7 +9,7 @@ from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.arithmetic import cast
 from tailrace.graph.ops.primitives import positions, prefix, reshape, transpose, zeros
-from tailrace.graph.ops.rules import count, expect_rank, expect_shape, ranked
+from tailrace.graph.ops.rules import count, expect_rank, expect_shape
 from tailrace.registry import Dim, ShapeError, Spec, Specs, lowering, op
 from tailrace.registry.dtypes import float16, float32, int32
 
@@ -42,7 +42,7 @@ def _check_overlap(iou_threshold: float | None) -> None:
 @op("NonMaxSuppression", types="float32 float32 int32", outputs=SELECTED)
 def suppression(boxes: Spec, scores: Spec, max_output_size: Spec, *, iou_threshold: float = 0.5) -> Spec:
     """The indices of the best boxes, less each whose IoU with a chosen one exceeds `iou_threshold`."""
-    (n,) = ranked(scores, 1, "scores")
+    (n,) = expect_rank(scores, "scores", 1)
     expect_shape(boxes, "boxes", (n, 4))
     count(max_output_size, "max_output_size")
     _check_overlap(iou_threshold)
@@ -115,7 +115,7 @@ def suppression_with_overlaps(
     overlaps: Spec, scores: Spec, max_output_size: Spec, overlap_threshold: Spec, score_threshold: Spec
 ) -> Spec:
     """NonMaxSuppressionV3, with a matrix of overlaps in place of boxes."""
-    (n,) = ranked(scores, 1, "scores")
+    (n,) = expect_rank(scores, "scores", 1)
     expect_shape(overlaps, "overlaps", (n, n))
     count(max_output_size, "max_output_size")
     _scalar(overlap_threshold, "overlap_threshold")
@@ -197,7 +197,7 @@ def combined_suppression(
     clip_boxes: bool = True,
 ) -> Specs:
     """Suppresses within each class of each image, then keeps the best of all classes, padded with zeros."""
-    batch, n, classes = ranked(scores, 3, "scores")
+    batch, n, classes = expect_rank(scores, "scores", 3)
     shape = expect_shape(boxes, "boxes", (batch, n, None, 4))
     if classes is not None and shape[2] not in (None, 1, classes):
         raise ShapeError(f"boxes has {shape[2]} boxes at each place, but must have 1 or {classes}")

@@ -16,7 +16,7 @@ from tailrace.graph.ops.contents import (
     stacked,
     written,
 )
-from tailrace.graph.ops.rules import count, expect_rank, ranked
+from tailrace.graph.ops.rules import count, expect_rank
 from tailrace.registry import Dim, DType, Shape, Spec, Specs, op
 from tailrace.registry.dtypes import float32, resource
 from tailrace.registry.spec import Contents
@@ -82,7 +82,7 @@ def array_write(handle: Spec, index: Spec, value: Spec, flow_in: Spec) -> Spec:
 @op("TensorArrayScatterV3", types="resource int32 T float32", outputs=("flow_out",), stateful=True)
 def array_scatter(handle: Spec, indices: Spec, value: Spec, flow_in: Spec) -> Spec:
     """Writes the rows of a tensor at `indices`."""
-    number, shape = rows_of(value, ranked(indices, 1, "indices")[0])
+    number, shape = rows_of(value, expect_rank(indices, "indices", 1)[0])
     return _flow(handle, flow_in, value.dtype, shape, number)
 
 
@@ -109,7 +109,7 @@ def array_gather(
 ) -> Spec:
     """The elements at `indices`, stacked."""
     element = element_of(_behind(handle, flow_in), dtype, element_shape)
-    return stacked(element, ranked(indices, 1, "indices")[0])
+    return stacked(element, expect_rank(indices, "indices", 1)[0])
 
 
 @op("TensorArrayConcatV2", types="resource float32", outputs=("value", "lengths"), stateful=True)

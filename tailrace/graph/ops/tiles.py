@@ -13,10 +13,10 @@ from tailrace.graph.ops.primitives import reshape, transpose, window
 from tailrace.graph.ops.rules import (
     checked,
     expect_choice,
+    expect_rank,
     integers,
     pairs,
     product,
-    ranked,
     total,
     unknown_sizes,
 )
@@ -37,7 +37,7 @@ def _image(input: Spec, block_size: int, data_format: str) -> tuple[Dim, ...]:
     expect_choice(data_format, "data_format", "NHWC", "NCHW")
     if block_size < 2:
         raise ShapeError(f"block_size must be at least 2, but is {block_size}")
-    shape = ranked(input, 4, "input")
+    shape = expect_rank(input, "input", 4)
     return tuple(shape[data_format.index(letter)] for letter in "NHWC")
 
 
