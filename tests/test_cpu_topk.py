@@ -115,6 +115,14 @@ def test_every_dtype_orders_its_extremes(dtype):
         check(DATA[pattern](np.random.default_rng(0), (50, 20), dtype), 20, index_type=int16)
 
 
+@pytest.mark.parametrize("dtype", [float32, float64], ids=str)
+@pytest.mark.parametrize("width", near(17, 2 * BLOCK, 1000))
+def test_argmax_tells_nan_from_infinities_that_cancel(dtype, width):
+    x = np.random.default_rng(0).choice([-np.inf, 0, np.inf], (width + 1, width)).astype(dtype)
+    np.fill_diagonal(x, np.nan)  # at each place in turn, and then nowhere
+    assert check(x, 1) == ["argmax"]
+
+
 @pytest.mark.parametrize("pattern", DATA)
 @pytest.mark.parametrize(
     ("width", "k", "last"),

@@ -33,9 +33,7 @@ class Shuffle(NamedTuple):
         line = line._replace(along=line.along._replace(source=self.step, target=self.item))
 
         def move_at(i: Value) -> None:
-            if (
-                ahead is not None and self.step < 0
-            ):  # the processor does not foresee the jump to the next line
+            if ahead is not None and self.step < 0:  # the processor cannot foresee the jump to the next line
                 line.upcoming(i, ahead).prefetch()
             loaded = (line.source + i * self.step).cast(self.dtype).load(self.start, self.loaded)
             (line.target + i * self.item).cast(self.dtype).store(0, loaded.shuffle(self.picks))
@@ -75,7 +73,5 @@ def shuffle_for(run: int, runs: int, short: Axis, along: Axis) -> Shuffle | None
     picks = [(place - start) // unit for place in places]
     picks += picks[-1:] * (width // unit - len(picks))
     overread, overwritten = -(-extra // max(abs(step), 1)), -(-width // item) - count
-    loaded = (span + extra) // unit
-    return Shuffle(
-        UNSIGNED[unit], count, item, step, start // unit, loaded, tuple(picks), overread, overwritten
-    )
+    load = start // unit, (span + extra) // unit
+    return Shuffle(UNSIGNED[unit], count, item, step, *load, tuple(picks), overread, overwritten)
