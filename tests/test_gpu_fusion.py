@@ -55,6 +55,7 @@ VIEWS = {
     "whole chunks of rows": small(300, 200)[:, 3:131],
     "rows shorter than a chunk": small(20000, 4)[:, :3],
     "long ragged rows": small(30, 3333, dtype="uint8")[:, 1:],
+    "rows of half a chunk": small(7, 300, 8, dtype="uint8")[:, ::-1],
     "large tiles": small(3, 130, 200).transpose(0, 2, 1),
     "small tiles": small(2, 40, 3, 200, dtype="int8").transpose(2, 3, 0, 1),
     "backwards": small(5, 6, 7, dtype="complex128")[::-1, :, ::-2],

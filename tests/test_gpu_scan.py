@@ -77,7 +77,7 @@ def test_timing_does_not_decide_the_order_of_a_sum():
 
 @pytest.mark.parametrize("dtype", [uint8, float16, float32, complex128], ids=str)
 @SEEDED
-@given(st.sampled_from([1, 2, 131]), st.sampled_from([2, 3, 4, 15, 16, 17, 1024, 8195]), st.integers(0, 3))
+@given(st.sampled_from([1, 2, 131]), st.sampled_from([2, 3, 4, 9, 15, 16, 17, 1024, 8195]), st.integers(0, 3))
 def test_select_rows(dtype, rows, width, shift):
     rng = np.random.default_rng(rows)
     condition, (t, e) = rng.random(rows) < 0.5, rng.integers(0, 200, (2, rows, width)).astype(dtype)

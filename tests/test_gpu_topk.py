@@ -34,6 +34,8 @@ METHODS = {
     "groups, with k beyond a warp's sort": (2, 40_001, 1500),
     "parts of one row": (1, 150_001, 8),
     "a whole row, merged or by its bytes": (2, 23_000, 23_000),
+    "a search in place of many rounds": (1, topk.MANY_ROUNDS, topk.SMALL_K + 1),
+    "groups, in three rounds": (1, topk.MANY_ROUNDS - 1, 400),
     "a search in a block, and a sort in one": (3, 10_001, 2100),
     "a search over the grid, and a radix sort": (2, 100_001, 9000),
     "a radix sort of many tiles": (1, 200_001, 150_000),

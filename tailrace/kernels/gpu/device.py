@@ -7,7 +7,7 @@ import functools
 import importlib
 import pkgutil
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from tailrace.kernels import gpu
 from tailrace.kernels.cpu.device import usable_cores
 from tailrace.kernels.gpu.copy import copy
 from tailrace.kernels.gpu.fusion import fuse
-from tailrace.kernels.native import Buffer, Item, Program, Step, Workspace
+from tailrace.kernels.native import Item, Program, Workspace
 from tailrace.registry import Array, DType, Ints
 from tailrace.registry.errors import DeviceError
 
@@ -32,9 +32,6 @@ except ImportError as problem:
         ' install "tailrace[gpu-cuda13]", or "tailrace[gpu-cuda12]" for an older driver'
     ) from problem
 
-if TYPE_CHECKING:
-    from tailrace.kernels.formula import Fusion
-
 PINNED_BYTES = 64 << 20  # a larger array is not staged in pinned memory, which CuPy would keep for good
 DLPACK_CUDA, DLPACK_MANAGED = 2, 13
 
@@ -42,6 +39,7 @@ DLPACK_CUDA, DLPACK_MANAGED = 2, 13
 class GpuDevice:
     kind = "gpu"
     xp: Any = cupy
+    copy, fuse = staticmethod(copy), staticmethod(fuse)
 
     def __init__(self, index: int = 0, threads: int | None = None, precision: str = "float32") -> None:
         self.index, self.precision = index, precision
@@ -118,19 +116,6 @@ class GpuDevice:
             program = GpuProgram(items, self.card, self.threads)
             cupy.cuda.get_current_stream().synchronize()  # any stream may use its constants next
         return program  # type: ignore[return-value]
-
-    def copy(
-        self,
-        step: Step,
-        source: Buffer,
-        target: Buffer,
-        take: Buffer | None = None,
-        put: Buffer | None = None,
-    ) -> None:
-        copy(step, source, target, take, put)
-
-    def fuse(self, step: Step, fusion: Fusion) -> None:
-        fuse(step, fusion)
 
 
 @functools.cache

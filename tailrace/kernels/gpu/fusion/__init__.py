@@ -30,6 +30,7 @@ BUSY_THREADS = 1 << 18  # about as many as a large GPU runs at once
 SHARE = 4  # chunks of a row for each thread, once there are enough of them to keep the GPU busy
 SHORT_SHARE = 16  # up to this many, splitting a row saves less than its further launches cost
 LONG_SHARE = 512  # beyond this many, a thread's running sum loses too many bits
+LEAST_RUN = 8  # elements. A chunk is cut down to no fewer in order to stay within its row
 MAX_PARTS = 1024
 
 
@@ -44,6 +45,8 @@ def by_elements(step: Step, fusion: Fusion, shifts: Sequence[Buffer | None] = ()
     buffers = _merged([*fusion.inputs, *fusion.outputs])
     shape, size = buffers[0].shape, buffers[0].size
     lanes = lanes_for(size, _widest(buffers))
+    if len(shape) > 1 and shape[-1] % LEAST_RUN == 0:
+        lanes = math.gcd(lanes, shape[-1])
     operands = [
         Operand(x, access(x.layout, lanes), shift)
         for x, shift in zip(buffers, shifts or [None] * len(buffers))

@@ -31,6 +31,7 @@ LEAST_PART = 4096  # elements that repay a block's search
 MOST_PARTS = 512  # of all rows together; more would only add to the next round
 LEAST_PARTS = 4  # of a row, to repay a second round
 SHRINKAGE = 16  # a round keeps at most this fraction of a part, which bounds its scratch
+MANY_ROUNDS, SMALL_INPUT = 1 << 19, 1 << 24  # elements, of a row and in all
 SORT_SHARE = 4  # a row that fits a block is sorted if k is more than this fraction of it
 # Up to this width, and from this size of element, a whole row takes fewer passes to merge than by its bytes.
 MERGED_ROW, MERGED_BYTES = 1 << 16, 4
@@ -69,7 +70,7 @@ def _select(step: Step, job: Job) -> None:
         _top_few(step, job)
     elif job.width <= SHORT_ROW or (_fits_block(job.x, job.width) and job.k * SORT_SHARE > job.width):
         _sort_rows(step, job)
-    elif job.k <= BLOCK_K:
+    elif job.k <= BLOCK_K and not _many_slow_rounds(job):
         _top_by_groups(step, job)
     elif job.k == job.width <= MERGED_ROW and job.x.dtype.itemsize >= MERGED_BYTES:
         _merge_tiles(step, job)
@@ -78,6 +79,12 @@ def _select(step: Step, job: Job) -> None:
         _sort_rows(step, job.after(best))
     else:
         radix.sort(step, job)
+
+
+def _many_slow_rounds(job: Job) -> bool:
+    """With a large k, each round of groups takes longer than several passes over a small input."""
+    first = job.origins is None
+    return first and job.k > SMALL_K and job.width >= MANY_ROUNDS and job.rows * job.width <= SMALL_INPUT
 
 
 def _fits_block(x: Buffer, width: int) -> bool:
@@ -108,16 +115,16 @@ def _sort_rows(step: Step, job: Job) -> None:
 
 def _top_by_groups(step: Step, job: Job) -> None:
     """Few rows, or very long ones, are cut into parts, whose winners go on to another round."""
-    x, origins, _, _, rows, width, k = job
+    x, rows, width, k = job.x, job.rows, job.width, job.k
     groups, items = (2048, 3) if k <= SMALL_K else (4096, 9)
     reach = groups * VECTOR_BYTES // x.dtype.itemsize  # of groups of one pack
     parts = min(MOST_PARTS // rows, width // max(LEAST_PART, SHRINKAGE * k))
     parts = max(parts if parts >= LEAST_PARTS else 1, pieces(width, reach * WARP))
     best = job.in_scratch(step, parts * k) if parts > 1 else job
     part = pieces(width, parts)
-    lanes = power_of_two(pieces(part, reach))
-    code = TOPK_CU["top_by_groups", x.dtype, Keys.of(x, part).name, job.indices.dtype, groups, lanes, items]
-    step.launch(code, x, origins, best.values, best.indices, width, k, parts, blocks=rows * parts)
+    keys, lanes = Keys.of(x, part), power_of_two(pieces(part, reach))
+    code = TOPK_CU["top_by_groups", x.dtype, keys.name, job.indices.dtype, groups, lanes, items]
+    step.launch(code, *best.buffers, width, k, parts, blocks=rows * parts)
     if parts > 1:
         _select(step, job.after(best))
 

@@ -18,6 +18,10 @@ class Job(NamedTuple):
     width: int
     k: int
 
+    @property
+    def buffers(self) -> tuple[Buffer | None, ...]:
+        return self.x, self.origins, self.values, self.indices
+
     def in_scratch(self, step: Step, k: int) -> Job:
         """A round that keeps k of each row for another."""
         values, indices = (step.scratch(out.dtype, [self.rows, k]) for out in (self.values, self.indices))

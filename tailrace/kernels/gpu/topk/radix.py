@@ -1,4 +1,4 @@
-"""TopK for a k that is too large for a block: a search for the k-th rank, and a radix sort."""
+"""TopK for a large k, in passes over whole rows: a search for the k-th rank, and a radix sort."""
 
 from __future__ import annotations
 
@@ -61,12 +61,11 @@ def sort(step: Step, job: Job) -> None:
 
 
 def _sort_by_byte(step: Step, job: Job, byte: int) -> None:
-    x, origins, values, indices, rows, width, k = job
     tiles = _count_bins(step, job, "ByByte", byte)
     step.launch(
-        RADIX_CU["sort_by_byte", x.dtype, indices.dtype, tiles.items],
-        *(x, origins, values, indices, tiles.counts, width, k, tiles.number, tiles.summed, byte),
-        blocks=rows * tiles.number,
+        RADIX_CU["sort_by_byte", job.x.dtype, job.indices.dtype, tiles.items],
+        *(*job.buffers, tiles.counts, job.width, job.k, tiles.number, tiles.summed, byte),
+        blocks=job.rows * tiles.number,
         resident=RESIDENT,
     )
 

@@ -69,11 +69,11 @@ template <class T> struct Packs {
     const Pack<T, V>* at;
     int head, count, loose;
 
-    DEVICE Packs(const T* elements, int length) : head(min(int(-uint64(elements) % 16 / sizeof(T)), length)) {
+    DEVICE Packs(const T* elements, int length) : head(-uint64(elements) % 16 / sizeof(T)) {
         at = (const Pack<T, V>*)(elements + head), count = (length - head) / V, loose = length - count * V;
     }
     DEVICE int place(int pack) const { return head + pack * V; }
-    DEVICE int loose_place(int i) const { return i < head ? i : i + count * V; }
+    DEVICE int loose_place(uint32 i) const { return i < head ? i : i + count * V; }
 };
 
 // Shows `visit` the ranks of this thread's share of some elements, in no particular order.

@@ -76,7 +76,8 @@ DEVICE void find_maxima(const Pack<T, V>* packs, int count, Rank<T>* maxima) {
 }
 
 // A block selects from one of the `parts` of a row. The k-th best of its groups' maxima bounds the answer,
-// so only about k groups are read again, whatever the order of the data.
+// so only about k groups are read again, whatever the order of the data. For a small k and floats it just
+// fits in 32 registers, and is a twentieth slower if it does not.
 template <class T, class Key, class Index, int GROUPS, int LANES, int ITEMS> DEVICE void top_by_groups(
     const T* x, const Index* origins, T* values, Index* indices, int64 row_width, int k, uint32 parts
 ) {
@@ -103,7 +104,7 @@ template <class T, class Key, class Index, int GROUPS, int LANES, int ITEMS> DEV
 
     // As if its maximum came last, so that some element of the group is sure to reach this key.
     auto group_key = [&](int group) {
-        int after = max(width - packs.place((group + 1) * LANES), 0);
+        int after = max(width - packs.head - (group + 1) * LANES * V, 0);
         return make_key<Key>(shared.early.maxima[group], after + 1);
     };
     auto group_keys = [&](auto visit) {
@@ -119,12 +120,16 @@ template <class T, class Key, class Index, int GROUPS, int LANES, int ITEMS> DEV
         auto offer = [&](T element, int at) {
             if (Key key = make_key<Key>(rank_of(element), width - at); key >= bound) visit(key);
         };
-        for (uint32 i = threadIdx.x, count = chosen_count * LANES; i < count; i += THREADS) {
+        constexpr int RUN = V == 2 && LANES >= 4 ? 4 : 1;  // packs in flight, where each has little to do
+        for (uint32 i = threadIdx.x * RUN, count = chosen_count * LANES; i < count; i += THREADS * RUN) {
             int at = chosen[i / LANES] * LANES + i % LANES;
             if (at >= packs.count) continue;
-            Pack<T, V> pack = packs.at[at];
+            Pack<T, V> run[RUN];
 #pragma unroll
-            for (int j = 0; j < V; j++) offer(pack[j], packs.place(at) + j);
+            for (int j = 0; j < RUN; j++) run[j] = packs.at[j ? min(at + j, packs.count - 1) : at];
+#pragma unroll
+            for (int j = 0; j < RUN * V; j++)
+                if (at + j / V < packs.count) offer(run[j / V][j % V], packs.place(at) + j);
         }
         if (int at = packs.loose_place(threadIdx.x); threadIdx.x < packs.loose) offer(elements[at], at);
     };
