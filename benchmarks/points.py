@@ -149,8 +149,10 @@ def scan(point: Point) -> Case:
         want = cumsum(np, x.astype(float))
         drift = 1e-5 if x.itemsize == 2 else 1e-11  # of the accumulator, relative to the largest sum
         slack = drift * max(float(np.where(np.isfinite(want), np.abs(want), 0).max()), 1) + 1e-7
-        rounded = want.astype(x.dtype).astype(float)
-        return np.allclose(got.astype(float), rounded, 2 * float(ml_dtypes.finfo(x.dtype).eps), slack, True)
+        info = ml_dtypes.finfo(x.dtype)
+        edge = float(info.max)  # within the slack of it, a sum may round to either side of infinity
+        got, want = (np.clip(a.astype(float), -edge, edge) for a in (got, want.astype(x.dtype)))
+        return np.allclose(got, want, 2 * float(info.eps), slack, True)
 
     peers = dataclasses.replace(
         workloads.scan("", point.shape, 1, reverse),
