@@ -11,7 +11,7 @@ from tailrace.executor.plan import Draft
 from tailrace.executor.stage import Stage
 from tailrace.executor.support import runs_on
 from tailrace.graph.node import Node
-from tailrace.kernels.native import Branch, Launch, Loop
+from tailrace.kernels.native import Branch, Launch, Loop, leaves
 from tailrace.registry import Array
 from tailrace.registry.summary import printable
 
@@ -22,7 +22,7 @@ def explain(stage: Stage, arrays: Sequence[Array]) -> str:
     draft = stage.draft(arrays)
     keyed = [stage.block.params[position].node.name for position in stage.keyed]
     tally, device = draft.specialized.tally, draft.runtime.device
-    kinds = Counter(type(item) for item in _leaves(draft.emitted.items))
+    kinds = Counter(type(item) for item in leaves(draft.emitted.items))
     groups = {unit.group for unit in draft.emitted.units.values() if unit.group}
     feeds = [f"{param.node.name} {param.spec}" for param in draft.specialized.root.params]
     facts = {
@@ -87,12 +87,3 @@ def _moved(draft: Draft, node: Node) -> str:
 
 def _listed(nodes: Sequence[Node]) -> str:
     return " ".join(node.op.lstrip("_") for node in nodes[:LISTED_OPS]) + " ..." * (len(nodes) > LISTED_OPS)
-
-
-def _leaves(items: Sequence[Any]) -> Iterator[Any]:
-    for item in items:
-        if isinstance(item, Loop | Branch):
-            for part in (item.condition, item.body) if isinstance(item, Loop) else item.arms:
-                yield from _leaves(part)
-        else:
-            yield item

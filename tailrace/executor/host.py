@@ -13,7 +13,7 @@ from tailrace.executor.reference import Interpreter
 from tailrace.executor.routes import HOST_SIZED
 from tailrace.executor.runtime import Runtime, check_deadline
 from tailrace.graph.node import Node, Tensor
-from tailrace.kernels.native import Branch, Buffer, Launch, Loop, Program, Workspace
+from tailrace.kernels.native import Branch, Buffer, Launch, Loop, Program, Workspace, leaves
 from tailrace.registry import Array, ShapeError, Spec
 
 
@@ -50,11 +50,7 @@ class Bind:
 
 
 def needs_python(item: Any) -> bool:
-    if isinstance(item, Loop):
-        return any(map(needs_python, (*item.condition, *item.body)))
-    if isinstance(item, Branch):
-        return any(needs_python(inner) for arm in item.arms for inner in arm)
-    return not isinstance(item, Launch)
+    return not (isinstance(item, Launch) or all(isinstance(leaf, Launch) for leaf in leaves([item])))
 
 
 class Run(NamedTuple):

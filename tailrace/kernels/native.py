@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
@@ -120,6 +120,18 @@ class Branch:
 
 
 Item = Launch | Loop | Branch
+
+
+def leaves(items: Sequence[Any]) -> Iterator[Any]:
+    """All but the loops and the branches, however deep inside them."""
+    for item in items:
+        if isinstance(item, Loop):
+            yield from leaves(item.condition + item.body)
+        elif isinstance(item, Branch):
+            for arm in item.arms:
+                yield from leaves(arm)
+        else:
+            yield item
 
 
 class Step(Protocol):

@@ -7,7 +7,7 @@ import inspect
 import typing
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from tailrace.registry import dtypes
@@ -85,30 +85,31 @@ class Op:
 
     def main_dtype(self, specs: Sequence[Any]) -> DType | None:
         """The dtype that selects a kernel: that of `T`, or else of the first input."""
-        for input, spec in zip(self.input_of(len(specs)), specs):
-            if input.type_attr == self.main_type:
-                return spec.dtype
-        return None
+        position = self._main_position(len(specs))
+        return None if position is None else specs[position].dtype
+
+    @lru_cache(4096)  # noqa: B019  (an op lasts as long as the process)
+    def _main_position(self, count: int) -> int | None:
+        return next((i for i, x in enumerate(self.input_of(count)) if x.type_attr == self.main_type), None)
 
     def infer(self, specs: Sequence[Spec], attrs: dict[str, Any]) -> tuple[Spec, ...]:
         """Checks the inputs and returns the specs of the outputs."""
-        self._check_dtypes(specs)
+        self._check_dtypes(*[spec.dtype for spec in specs])
         result = self.rule(*self.group(specs), **attrs)
         return (result,) if isinstance(result, Spec) else tuple(result or ())
 
-    def _check_dtypes(self, specs: Sequence[Spec]) -> None:
+    @lru_cache(4096)  # noqa: B019
+    def _check_dtypes(self, *given: DType) -> None:
         bound: dict[str, DType] = {}
-        for input, spec in zip(self.input_of(len(specs)), specs):
+        for input, dtype in zip(self.input_of(len(given)), given):
             wanted = input.fixed
             if input.type_attr and (input.count_attr or not input.many):
-                wanted = bound.setdefault(input.type_attr, spec.dtype)
-            if wanted is not None and spec.dtype != wanted:
-                raise ShapeError(
-                    f"{input.name} is {dtype_name(spec.dtype)}, but must be {dtype_name(wanted)}"
-                )
-        main = None if self.dtypes is None else self.main_dtype(specs)
-        if main is not None and self.dtypes is not None and main not in self.dtypes:
-            raise ShapeError(f"{self.name} does not take {dtype_name(main)}")
+                wanted = bound.setdefault(input.type_attr, dtype)
+            if wanted is not None and dtype != wanted:
+                raise ShapeError(f"{input.name} is {dtype_name(dtype)}, but must be {dtype_name(wanted)}")
+        main = self._main_position(len(given))
+        if main is not None and self.dtypes is not None and given[main] not in self.dtypes:
+            raise ShapeError(f"{self.name} does not take {dtype_name(given[main])}")
 
 
 OPS: dict[str, Op] = {}

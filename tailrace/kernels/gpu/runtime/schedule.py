@@ -10,7 +10,7 @@ from tailrace.kernels.gpu.copy import copy
 from tailrace.kernels.gpu.runtime import stitch
 from tailrace.kernels.gpu.runtime.entry import FRAME, Condition, Entry, entry_of, first_byte
 from tailrace.kernels.gpu.source import Library, Source
-from tailrace.kernels.native import Branch, Buffer, Fault, Item, Launch, Loop, Storage
+from tailrace.kernels.native import Branch, Buffer, Fault, Item, Launch, Loop, Storage, leaves
 from tailrace.registry.layout import Layout
 
 CONTROL_CU = Source("runtime/control.cu")
@@ -39,7 +39,7 @@ class Schedule:
     """
 
     def __init__(self, items: Sequence[Item], conditional_nodes: bool) -> None:
-        launches = list(stitch.launches(items))
+        launches = list(leaves(items))
         one_kernel = 1 < len(items) <= FEW_STITCHED and all(map(stitch.is_small, items))
         steered = any(not isinstance(item, Launch) and not stitch.is_small(item) for item in items)
         few = FEW_WITH_LIBRARIES if any(isinstance(x.code, Library) for x in launches) else FEW_LAUNCHES
@@ -127,7 +127,7 @@ def _runs(pieces: list[Any], repeated: bool) -> Iterator[Launch | list[Item] | C
     count = 0
     for piece in pieces:
         joins = repeated and not isinstance(piece, Conditional) and stitch.is_small(piece)
-        size = sum(1 for _ in stitch.launches([piece])) if joins else 0
+        size = sum(1 for _ in leaves([piece])) if joins else 0
         if run and (not joins or count + size > stitch.MAX_LAUNCHES):
             yield _as_one(run)
             run, count = [], 0

@@ -15,21 +15,12 @@ from typing import NamedTuple
 
 from tailrace.kernels.gpu.grids import THREADS, VECTOR_BYTES, pieces
 from tailrace.kernels.gpu.runtime.entry import WORD_MASK, Entry, Writer, first_byte
-from tailrace.kernels.native import Buffer, Item, Launch, Loop, Storage
+from tailrace.kernels.native import Buffer, Item, Launch, Loop, Storage, leaves
 
 LAUNCH_WORK = 6 << 10  # elements that one block gets through in the time that a launch would cost
 TURN_WORK = 32 << 10  # the same, for a turn of a loop in a graph
 MAX_LAUNCHES = 192  # in one kernel, to bound the time to compile it
 MIRRORED_BYTES = 32 << 10
-
-
-def launches(items: Sequence[Item]) -> Iterator[Launch]:
-    for item in items:
-        if isinstance(item, Launch):
-            yield item
-        else:
-            for part in (item.condition, item.body) if isinstance(item, Loop) else item.arms:
-                yield from launches(part)
 
 
 def buffers(items: Sequence[Item]) -> Iterator[Buffer]:
@@ -44,7 +35,7 @@ def buffers(items: Sequence[Item]) -> Iterator[Buffer]:
 
 def is_small(item: Item) -> bool:
     """Whether one block does all of it sooner than the whole GPU would through separate launches."""
-    inner = list(launches([item]))
+    inner = list(leaves([item]))
     if len(inner) > MAX_LAUNCHES or any("work" not in launch.options for launch in inner):
         return False
     excess = sum(max(0, launch.options["work"] - LAUNCH_WORK) for launch in inner)
