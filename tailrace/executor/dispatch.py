@@ -18,7 +18,7 @@ from tailrace.registry.dtypes import HANDLES
 from tailrace.registry.kernels import find_kernel
 from tailrace.registry.ops import OPS
 
-HEAVY_BYTES = 1 << 20  # of operands: enough work to be worth a thread
+HEAVY_BYTES = 1 << 20  # of operands other than constants, of which a lookup reads little: worth a thread
 
 
 class Dispatcher:
@@ -74,7 +74,7 @@ class Dispatcher:
         outputs = route.op.infer(specs, self.node.attrs)
         self._runtime.check_memory(sum([spec.nbytes for spec in outputs]), "the result")
         if self._may_overlap:
-            self._has_been_heavy |= sum([spec.nbytes for spec in specs]) >= HEAVY_BYTES
+            self._has_been_heavy |= sum([specs[i].nbytes for i in self._shaped]) >= HEAVY_BYTES
             self.may_be_heavy = self._has_been_heavy
         if len(self._prepared) >= REMEMBERED_SHAPES:
             self._prepared.clear()
