@@ -172,38 +172,38 @@ def wav2vec2(path: Path) -> Feeds:
 # Keras
 
 
-def export(model: Any, path: Path, feeds: Feeds, gain: float = 1.0) -> Feeds:
-    _seed_weights(model, gain)
+def export(model: Any, path: Path, feeds: Feeds) -> Feeds:
+    _seed_weights(model)
     model.export(str(path), verbose=False)
     return feeds
 
 
-def application(name: str, path: Path, **options: Any) -> Feeds:
+def application(name: str, path: Path) -> Feeds:
     import keras
 
     image = keras.Input((224, 224, 3), name="image")
-    model = getattr(keras.applications, name)(weights=None, input_tensor=image, **options)
+    model = getattr(keras.applications, name)(weights=None, input_tensor=image, classifier_activation=None)
     return export(model, path, {"image": noise(1, 224, 224, 3) * 60 + 128})
 
 
 @recipe
 def densenet(path: Path) -> Feeds:
-    return application("DenseNet121", path, classifier_activation=None)
+    return application("DenseNet121", path)
 
 
 @recipe
 def convnext(path: Path) -> Feeds:
-    return application("ConvNeXtTiny", path, classifier_activation=None)
+    return application("ConvNeXtTiny", path)
 
 
 @recipe
 def mobilenet_v3(path: Path) -> Feeds:
-    return application("MobileNetV3Small", path, classifier_activation=None)
+    return application("MobileNetV3Small", path)
 
 
 @recipe
 def inception_v3(path: Path) -> Feeds:
-    return application("InceptionV3", path, classifier_activation=None)
+    return application("InceptionV3", path)
 
 
 @recipe

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tailrace.kernels.cpu import layer
+from tailrace.kernels.cpu.geometry import with_dense_rows
 from tailrace.kernels.cpu.layer import (
     CACHE_LINE,
     Pointer,
@@ -51,8 +52,7 @@ def gather(step: Step, x: Buffer, indices: Buffer) -> None:
         if out.shape == x.shape and count <= MOST_REORDERED and inner * x.dtype.itemsize >= STRIP_BYTES:
             return _launch_reorder(step, x, step.dense(indices), fault)
         step.copy(x, x := step.scratch(x.dtype, x.shape))
-    if inner > 1 and x.strides[3] != 1:
-        x = step.dense(x)
+    x = with_dense_rows(step, x)
     run, rows = inner * x.dtype.itemsize, batch * outer * indices.shape[1]
     strides = tuple(stride * x.dtype.itemsize for stride in x.strides[:3])
     step.launch(

@@ -11,12 +11,7 @@ from tailrace.kernels.cpu.layer import target
 from tailrace.kernels.cpu.layer.text import call, let
 from tailrace.kernels.cpu.layer.types import literal, suffix_of, type_of
 from tailrace.registry import DType
-from tailrace.registry.dtypes import (
-    HALVES,
-    bool_,
-    int32,
-    int64,
-)
+from tailrace.registry.dtypes import HALVES, bool_, int32, int64
 
 
 def _binary(
