@@ -162,12 +162,12 @@ def extract_image_patches(images: Spec, *, ksizes: Ints, strides: Ints, rates: I
     return Spec(images.dtype, path.shape(batch, channels and channels * ksizes[1] * ksizes[2]))
 
 
-def _patches(x: Tensor, path: Sweep, padding: Tensor) -> Tensor:
+def _patches(x: Tensor, path: Sweep) -> Tensor:
     """[batch, rows, columns, window's rows, window's columns, channels], as a view of the padded images."""
     _, window, strides, rates, before, size = path
     reach = [(size[i] - 1) * strides[i] + (window[i] - 1) * rates[i] + 1 for i in range(3)]
     pads = [(before[i], max(0, reach[i] - before[i] - x.shape[i])) for i in (1, 2)]
-    x = ops.PadV2(x, [(0, 0), *pads, (0, 0)], padding)
+    x = ops.Pad(x, [(0, 0), *pads, (0, 0)])
     image, row, pixel, _ = Layout.dense(x.shape).strides
     patches = Layout(
         (x.shape[0], *size[1:], *window[1:], x.shape[3]),
@@ -180,7 +180,7 @@ def _patches(x: Tensor, path: Sweep, padding: Tensor) -> Tensor:
 def _extract_image_patches(x: Tensor, *, specs: Specs, **attrs: Any) -> Tensor:
     if not specs[0].size:
         return zeros(x.dtype, specs[0].dims)
-    return reshape(_patches(x, _patch_sweep(x.shape, **attrs), zeros(x.dtype, ())), specs[0].dims)
+    return reshape(_patches(x, _patch_sweep(x.shape, **attrs)), specs[0].dims)
 
 
 @op("Dilation2D", types="T T", dtypes=REALS)
@@ -196,6 +196,6 @@ def _dilation(x: Tensor, filter: Tensor, *, strides: Ints, rates: Ints, padding:
     if not specs[0].size:
         return zeros(x.dtype, specs[0].dims)
     path = sweep(x.shape, filter.shape[:2], strides, padding, "NHWC", rates)
-    inside = _patches(filled(True, bool_, (1, *x.shape[1:3], 1)), path, zeros(bool_, ()))
+    inside = _patches(filled(True, bool_, (1, *x.shape[1:3], 1)), path)
     least = (ml_dtypes.finfo if x.dtype in FLOATS else ml_dtypes.iinfo)(x.dtype).min
-    return ops.Max(ops.SelectV2(inside, _patches(x, path, zeros(x.dtype, ())) + filter, least), [3, 4])
+    return ops.Max(ops.SelectV2(inside, _patches(x, path) + filter, least), [3, 4])
