@@ -18,7 +18,13 @@ from tailrace.registry.dtypes import HANDLES
 from tailrace.registry.kernels import find_kernel
 from tailrace.registry.ops import OPS
 
-HEAVY_BYTES = 1 << 20  # of operands other than constants, of which a lookup reads little: worth a thread
+HEAVY_BYTES = 1 << 20  # of operands: enough work to be worth a thread
+
+
+def are_heavy(node: Node, operands: Values) -> bool:
+    """Constants do not count, since a lookup reads little of its table."""
+    sizes = [getattr(value, "nbytes", 0) for x, value in zip(node.inputs, operands) if x.node.op != "Const"]
+    return sum(sizes) >= HEAVY_BYTES
 
 
 class Dispatcher:
@@ -74,7 +80,7 @@ class Dispatcher:
         outputs = route.op.infer(specs, self.node.attrs)
         self._runtime.check_memory(sum([spec.nbytes for spec in outputs]), "the result")
         if self._may_overlap:
-            self._has_been_heavy |= sum([specs[i].nbytes for i in self._shaped]) >= HEAVY_BYTES
+            self._has_been_heavy |= are_heavy(self.node, operands)
             self.may_be_heavy = self._has_been_heavy
         if len(self._prepared) >= REMEMBERED_SHAPES:
             self._prepared.clear()

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from tailrace.executor.calls import Values
-from tailrace.executor.dispatch import HEAVY_BYTES, Control, Dispatcher
+from tailrace.executor.dispatch import Control, Dispatcher, are_heavy
 from tailrace.graph.node import Tensor
 from tailrace.kernels import sharding
 
@@ -41,5 +41,4 @@ class Overlap:
 
 
 def _is_heavy(step: Step, values: dict[Tensor, Any]) -> bool:
-    sizes = [getattr(values.get(x), "nbytes", 0) for x in step.node.inputs]
-    return step.may_be_heavy and sum(sizes) >= HEAVY_BYTES
+    return step.may_be_heavy and are_heavy(step.node, [values.get(x) for x in step.node.inputs])

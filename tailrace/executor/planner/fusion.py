@@ -62,6 +62,10 @@ class Group:
         group.absorb(node, ())  # one node breaks no rule
         return group
 
+    def _walk(self, x: PlanTensor, domain: PlanTensor) -> tuple[Layout, frozenset[int]]:
+        """The layout and the cuts with which a node of this domain reads x, over the group's index."""
+        return _flat(x.shape if x.base is x else x.layout, domain.shape, self.size // domain.size)
+
     def can_feed(self, node: PlanNode) -> bool:
         """Whether the node wants each of this group's values just where the loop has them."""
         domain = _domain(node)
@@ -69,9 +73,7 @@ class Group:
             return False
         for x in node.inputs:
             if (x.base is not x or x.size != domain.size) and x.base.node in self.members:
-                layout, _ = _flat(
-                    x.shape if x.base is x else x.layout, domain.shape, self.size // domain.size
-                )
+                layout, _ = self._walk(x, domain)
                 if layout != _in_order(x.base.size, self.size // x.base.size):
                     return False
         return True
@@ -89,9 +91,7 @@ class Group:
             if x.base.node in members or x.base.node.literal:
                 accesses.append((x.base, None))
             else:
-                layout, own = _flat(
-                    x.shape if x.base is x else x.layout, domain.shape, self.size // domain.size
-                )
+                layout, own = self._walk(x, domain)
                 accesses.append(access := (x.base, layout))
                 loaded.append(access)
                 cuts = cuts if own <= cuts else cuts | own

@@ -12,10 +12,11 @@ from tailrace.executor.planner.rules import Unreachable
 from tailrace.graph.apply import apply
 from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Block, Node, Tensor
+from tailrace.graph.ops.contents import written
 from tailrace.registry import Spec
 from tailrace.registry.dtypes import INTEGERS
 from tailrace.registry.ops import OPS
-from tailrace.registry.spec import Contents, fits, merge_shapes
+from tailrace.registry.spec import fits
 
 if TYPE_CHECKING:
     from tailrace.executor.planner.specialize import Specializer
@@ -48,8 +49,7 @@ class Carried:
         """A guess for a list that is still blank."""
         held = self.spec.contents
         if held and held.blank and held.dtype == element.dtype and fits(held.shape, element.shape):
-            shape = merge_shapes(held.shape, element.shape)
-            self.spec = Spec(self.spec.dtype, (), contents=Contents(held.dtype, shape, held.length))
+            self.spec = Spec(self.spec.dtype, (), contents=written(held, element.dtype, element.shape))
 
     def holds_for(self, result: PlanTensor) -> bool:
         """If it does not, less is assumed from now on."""
@@ -91,7 +91,7 @@ class Turn:
 
 
 def loop(plan: Specializer, node: Node, inputs: list[PlanTensor]) -> Sequence[PlanTensor]:
-    turn = plan.memory.study(Turn, node)
+    turn = plan.memory.turns.get(node) or plan.memory.turns.setdefault(node, Turn(node))
     hopeful = len(plan.open) == 1 or plan.tally["visited"] < PATIENCE
     # Counters that start alike and go alike are one variable. TensorFlow gives most loops two.
     leaders: dict[Any, int] = {}

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import pickle
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -17,9 +17,11 @@ from tailrace.executor.support import supported
 from tailrace.graph.node import Block, Node, Tensor
 from tailrace.registry.ops import OPS
 
+if TYPE_CHECKING:
+    from tailrace.executor.planner.loops import Turn
+
 REMEMBERED_FACTS = 5_000
 
-T = TypeVar("T")
 _OUTLINE = attrgetter("outline")
 
 
@@ -47,8 +49,8 @@ class Memory:
         self.runtime = runtime
         # The tensors of the source that are the same constant in every plan. They are not visited again.
         self.fixed: dict[Tensor, PlanTensor] = {}
+        self.turns: dict[Node, Turn] = {}  # for each loop of the source
         self._visits: dict[Block, list[Visit]] = {}
-        self._studies: dict[Any, Any] = {}
         self._operations: dict[Any, Operation] = {}
         self._facts: dict[Any, Facts] = {}
 
@@ -74,12 +76,6 @@ class Memory:
         if found is None:
             found = self._facts[key] = work_out(operation.op, [*map(_OUTLINE, inputs)], operation.attrs, self)
         return found
-
-    def study(self, analysis: Callable[[Node], T], source: Node) -> T:
-        """What an analysis finds of a node, whatever the shapes."""
-        if (analysis, source) not in self._studies:
-            self._studies[analysis, source] = analysis(source)
-        return self._studies[analysis, source]
 
     def visits(self, source: Block) -> list[Visit]:
         if source not in self._visits:

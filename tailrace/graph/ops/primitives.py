@@ -135,6 +135,11 @@ def window(x: T, axis: int, start: int, count: int, step: int = 1) -> T:
     return view(x, Layout.dense(x.shape).window(axis, start, count, step))
 
 
+def entry(x: T, position: int) -> T:
+    """One element, counted in C order, as a scalar."""
+    return reshape(window(reshape(x, (x.size,)), 0, position, 1), ())
+
+
 def prefix(x: Tensor, count: Tensor) -> Tensor:
     return apply("_Prefix", x, count)
 

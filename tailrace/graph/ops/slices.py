@@ -15,7 +15,7 @@ from tailrace.graph.apply import apply, constant
 from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.arithmetic import cast
-from tailrace.graph.ops.primitives import broadcast, reshape, view, window
+from tailrace.graph.ops.primitives import broadcast, entry, reshape, view
 from tailrace.graph.ops.rules import checked, dims_of, integers, per_axis
 from tailrace.registry import Dim, Shape, ShapeError, Spec, Specs, lowering, op
 from tailrace.registry.dtypes import int64
@@ -47,7 +47,7 @@ class Region(NamedTuple):
 
 
 def _entry(vector: Tensor, position: int) -> Tensor:
-    return cast(reshape(window(vector, 0, position, 1), ()), int64)
+    return cast(entry(vector, position), int64)
 
 
 @op("Slice", types="T Index Index", rearranges=True)

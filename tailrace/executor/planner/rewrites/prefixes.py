@@ -20,7 +20,7 @@ from tailrace.graph.apply import apply, constant
 from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.arithmetic import cast
-from tailrace.graph.ops.primitives import broadcast, concat, positions, prefix, reshape, window, zeros
+from tailrace.graph.ops.primitives import broadcast, concat, entry, positions, prefix, reshape, window, zeros
 from tailrace.graph.ops.slices import Region
 from tailrace.registry import ShapeError
 from tailrace.registry.dtypes import INDICES, REALS, bool_, int32, int64
@@ -70,10 +70,6 @@ def _masked(x: PlanTensor, filler: Any) -> PlanTensor:
 def _is_fed(size: PlanTensor) -> bool:
     """Whether it comes from Python, or from feeds by whose values the plan can be keyed."""
     return size.base.node in specializer().islands or bool(deciding_feeds(size, specializer().root))
-
-
-def _entry(x: PlanTensor, position: int) -> PlanTensor:
-    return reshape(window(reshape(x, (x.size,)), 0, position, 1), ())
 
 
 def _operands(n: PlanTensor, op: str) -> list[PlanTensor]:
@@ -134,7 +130,7 @@ def compact(node: PlanNode) -> Tensor | None:
     ranks, n = ops.Cumsum(cast(x, int32), 0), x.size
     places, own = ops.SelectV2(x, ranks - 1, n), cast(positions(n, 1), int64)
     found = apply("_Scatter", zeros(int64, (n + 1, 1)), places, own, kind="Max")
-    return prefix(window(found, 0, 0, n), _entry(ranks, n - 1))
+    return prefix(window(found, 0, 0, n), entry(ranks, n - 1))
 
 
 @rewrite("Range")
@@ -160,7 +156,7 @@ def fill_rows(node: PlanNode) -> Tensor | None:
     (dims, value), shape = node.inputs, node.specs[0].shape
     if not shape or shape[0] is not None or not (dims.spec.static and value.shape == ()):
         return None
-    most: Any = (_bound(count := _entry(dims, 0)), *shape[1:])
+    most: Any = (_bound(count := entry(dims, 0)), *shape[1:])
     return prefix(broadcast(value, most), count) if _fits(most, value.dtype) else None
 
 
@@ -214,7 +210,7 @@ def shorten(node: PlanNode) -> Tensor | None:
         return None
     if _is_fed(size):
         return None
-    if (wanted := _entry(size, 0)) is not count:
+    if (wanted := entry(size, 0)) is not count:
         wanted = apply("_InRange", wanted, -1, count)
         count = ops.SelectV2(wanted < 0, count, wanted)
     return prefix(ops.Slice(rows, begin, np.array([-1, *shape[1:]], int32)), count)
@@ -267,7 +263,7 @@ def pad_rows(node: PlanNode) -> Tensor | None:
     x, paddings = node.inputs
     if not _is_prefix(x) or paddings.spec.entries() != [0, None] + [0, 0] * (len(x.shape) - 1):
         return None
-    dims = concat([reshape(_entry(paddings, 1), (1,)), constant(np.array(x.shape[1:], paddings.dtype))], 0)
+    dims = concat([reshape(entry(paddings, 1), (1,)), constant(np.array(x.shape[1:], paddings.dtype))], 0)
     filler = ops.Fill(dims, zeros(x.dtype, ()))
     return ops.ConcatV2([x, filler], 0) if _is_prefix(filler) else None
 
