@@ -8,6 +8,7 @@ import io
 import itertools
 import math
 import wave
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -50,6 +51,7 @@ def spectrogram(
     return (magnitude * magnitude if magnitude_squared else magnitude).astype(float32)
 
 
+@lru_cache(16)
 def _mel_filters(frequencies: int, rate: int, low: float, high: float, bands: int) -> np.ndarray:
     """[frequencies, bands]: triangles that are evenly spaced on the mel scale."""
     step, places = rate / 2 / (frequencies - 1), np.arange(frequencies)

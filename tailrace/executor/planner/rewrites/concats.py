@@ -18,6 +18,7 @@ from tailrace.graph.apply import apply
 from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.primitives import concat, reshape, transpose, view, window
+from tailrace.graph.ops.rules import around
 from tailrace.registry import Ints
 from tailrace.registry.dtypes import INDICES, PLAIN, float32, float64
 from tailrace.registry.layout import Layout
@@ -26,13 +27,9 @@ MOST_SPLIT_PARTS = 4  # a window on more parts is left as a view
 FEW_ROWS = 4  # a product with no more rows takes about as long as a copy of its right side
 
 
-def _around(shape: Ints, axis: int) -> Ints:
-    return math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
-
-
 def _walk(shape: Ints, axis: int, layout: Layout) -> tuple[int | None, int] | None:
     """Which axis of a view steps along `axis` of its base, one by one, and where it starts."""
-    along = Layout(_around(shape, axis), (0, 1, 0)).compose(layout)
+    along = Layout(around(shape, axis), (0, 1, 0)).compose(layout)
     moving = [i for i, n in enumerate(layout.shape) if n > 1 and along and along.strides[i]]
     if along is None or [along.strides[i] for i in moving] not in ([], [1]):
         return None
@@ -51,7 +48,7 @@ def slice_parts(node: PlanNode) -> Tensor | None:
         return None
     if (walk := _walk(whole.shape, whole.node.attrs["axis"], layout)) is None:
         return None
-    (axis, low), shape = walk, _around(whole.shape, whole.node.attrs["axis"])
+    (axis, low), shape = walk, around(whole.shape, whole.node.attrs["axis"])
     high = low + (1 if axis is None else layout.shape[axis])
     pieces: list[tuple[PlanTensor, Any]] = []
     for part, (start, end) in zip(whole.node.inputs, pairwise(_ends(whole))):
@@ -151,6 +148,6 @@ def slice_before_gathering(node: PlanNode) -> Tensor | None:
     if axis is None or layout.shape[axis] != indices.size:
         return None
     return reshape(
-        apply("_Gather", reshape(view(source, layout), (1, *_around(layout.shape, axis))), indices),
+        apply("_Gather", reshape(view(source, layout), (1, *around(layout.shape, axis))), indices),
         layout.shape,
     )
