@@ -112,6 +112,15 @@ def _matmul(a: Spec, b: Spec) -> Spec:
     return Spec(a.dtype, (*a.dims[:-1], b.dims[-1]))
 
 
+@op("_Attention", types="T T T *Toperands")
+def _attention(
+    q: Spec, k: Spec, v: Spec, operands: Specs, *, scores: Any, weights: Any, query_axis: int
+) -> Spec:
+    """weights(softmax(scores(q k'))) v. kernels/native/attention.py describes the inputs and attributes."""
+    *batch, m, _ = q.dims
+    return Spec(q.dtype, (*batch[:query_axis], m, *batch[query_axis:], v.dims[-1]))
+
+
 # The windowed ops take [batch, depth, height, width, channels]; a 2-D op has a depth of 1. `before` is
 # the padding in front of each of the three spatial axes, and `size` is the output's extent along them.
 
