@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
+
+from tailrace.kernels.native import precision
 
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", help="A model's file or folder, or an archive of one.")
@@ -42,5 +44,7 @@ Threads = Annotated[
     int | None, typer.Option(min=1, metavar="N", help="By default, every core that may be used.")
 ]
 Compile = Annotated[bool, typer.Option(help="Plan and compile, or run node by node.")]
-Precision = Annotated[Literal["float32", "tf32"], typer.Option(help="tf32 lets a GPU use its matrix units.")]
+Precision = Annotated[
+    precision.Precision, typer.Option(help="To what products round their operands. tf32 is for a GPU.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]

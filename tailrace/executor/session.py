@@ -6,7 +6,7 @@ import gc
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, get_args
 
 from tailrace import system
 from tailrace.executor.environment import Environment, open_device
@@ -18,6 +18,7 @@ from tailrace.graph.files.vocabulary import read_vocabulary
 from tailrace.graph.graph import Graph
 from tailrace.graph.node import Node, Tensor
 from tailrace.kernels.context import State
+from tailrace.kernels.native.precision import Precision
 from tailrace.registry import Array, Error
 from tailrace.registry.errors import FeedError
 from tailrace.registry.ops import OPS
@@ -34,7 +35,8 @@ class Session:
         device: "cpu", "gpu" or "gpu:N".
         threads: For the CPU. By default, the cores that the process may use.
         compile: False runs node by node on array kernels: the reference, and the way to debug.
-        precision: "tf32" lets a GPU multiply float32 matrices on its matrix units, with 10-bit mantissas.
+        precision: To what products and convolutions may round their float32 operands: "float32", "tf32" (on
+            a GPU), "float16" or "bfloat16". Sums, feeds and results stay float32.
         max_memory: The most bytes that one run, or one node, may ask for. By default, the machine's memory.
     """
 
@@ -54,8 +56,8 @@ class Session:
             )
         if threads is not None and threads < 1:
             raise Error(f"threads must be at least 1, not {threads}")
-        if precision not in ("float32", "tf32"):
-            raise Error(f'precision must be "float32" or "tf32", not {precision!r}')
+        if precision not in get_args(Precision):
+            raise Error(f"precision must be one of {', '.join(get_args(Precision))}, not {precision!r}")
         self.graph = graph
         self._options = (device, threads, compile), {"precision": precision, "max_memory": max_memory}
         opened = open_device(device, threads, precision)

@@ -30,6 +30,7 @@ class Kernel:
     strided: bool = False
     in_place: bool = False
     overwrites: bool = False
+    mixed: bool = False
 
     def const_positions(self, count: int) -> list[int]:
         """Which of a node's `count` inputs are const inputs."""
@@ -55,6 +56,7 @@ def kernel(
     strided: bool = False,
     in_place: bool = False,
     overwrites: bool = False,
+    mixed: bool = False,
 ) -> Callable[[F], F]:
     """Registers a function that computes one or more ops.
 
@@ -75,11 +77,13 @@ def kernel(
         strided: A native kernel that takes inputs with any strides. Others get dense copies.
         in_place: A native kernel whose first output starts out holding its first input.
         overwrites: A native kernel whose output may be given the very storage of its first input.
+        mixed: A native product that rounds its factors as the session's precision says. Those of float32,
+            and its output if it has just one, may each be stored as halves.
     """
     if device not in DEVICES:
         raise RegistrationError(f'device must be "cpu", "gpu" or "any", not {device!r}')
     kind: Kind = "native" if native else "array"
-    traits = {"strided": strided, "in_place": in_place, "overwrites": overwrites}
+    traits = {"strided": strided, "in_place": in_place, "overwrites": overwrites, "mixed": mixed}
     return _registrar(ops, kind, device, dtypes, const_inputs, override, **traits)
 
 

@@ -16,6 +16,7 @@ from tailrace.kernels.gpu.runtime.tasks import TaskList
 
 class AbsentGpu(CpuDevice):
     kind = "gpu"
+    narrow_activations = True
     bucket, copy, fuse = staticmethod(bucket), staticmethod(copy), staticmethod(fuse)
 
     def __init__(self, conditional_nodes=True):
@@ -33,6 +34,7 @@ class AbsentGpu(CpuDevice):
 
     def session(self, graph, **options):
         """For `warm_up` and `explain`."""
+        self.precision = options.get("precision", "float32")
         with mock.patch.object(sessions, "open_device", lambda *_: self):
             return tr.Session(graph, "gpu", **options)
 

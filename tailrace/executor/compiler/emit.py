@@ -10,6 +10,7 @@ from tailrace.executor.compiler.choices import Choices, Retry
 from tailrace.executor.compiler.fusion import Group
 from tailrace.executor.compiler.ir import PlanBlock, PlanNode, PlanTensor
 from tailrace.executor.compiler.islands import Islands, failed_check
+from tailrace.executor.compiler.narrowing import narrow
 from tailrace.executor.compiler.schedule import Schedule, Unit
 from tailrace.executor.compiler.step import Recorder, new_storage
 from tailrace.executor.compiler.storage import Storages, can_hold, updated_by
@@ -60,6 +61,7 @@ class Emitter:
     ) -> list[Item]:
         """`targets` are where its results have to end up, which is for `finish` to see to."""
         step, schedule = self.step, Schedule(block, self.env.device)
+        narrow(schedule, self.env.device)
         outer, items = (self.scope, step.items, step.source), list[Item]()
         self.scope, step.items = (
             Scope(schedule, storages := Storages(schedule, self.buffers, step, targets, given)),
@@ -148,8 +150,8 @@ class Emitter:
             if group.width is None and storages.ends_now(base) and group.reads_in_order(base)
         }
         for x in group.outputs:
-            alike = [storage for storage, base in spare.items() if base.dtype == x.dtype]
-            if alike and not storages.is_wished(x) and hint(x.spec.nbytes) >= REUSED_BYTES:
+            alike = [storage for storage, base in spare.items() if base.stored == x.stored]
+            if alike and not storages.is_wished(x) and hint(x.nbytes) >= REUSED_BYTES:
                 out = storages.settle(x, alike[0])
             else:
                 out = storages.place(x, alike)

@@ -13,8 +13,8 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from tailrace.executor.compiler.ir import PlanNode, PlanTensor
-from tailrace.kernels.native.formula import Formula, Term
-from tailrace.registry import Ints
+from tailrace.kernels.native.formula import Formula, Term, cast
+from tailrace.registry import DType, Ints
 from tailrace.registry.dtypes import stored_dtype
 from tailrace.registry.layout import Layout, merge_axes
 from tailrace.registry.sizes import divisibility_order, exact_quotient, same
@@ -132,19 +132,25 @@ class Group:
         leaves: dict[Any, int] = {}
         made: dict[PlanNode, int] = {}
 
+        def as_dtype(term: int, dtype: DType) -> int:
+            if stored_dtype(terms[term].dtype) == stored_dtype(dtype):
+                return term
+            terms.append(cast(term, dtype))
+            return len(terms) - 1
+
         def operand(access: Access) -> int:
             base, layout = access
             if base.node in made:
                 return made[base.node]
             if access not in leaves:
-                leaves[access] = len(terms)
                 if base is result:
                     terms.append(Term("result", base.dtype))
                 elif layout is None:
                     terms.append(Term("literal", base.dtype, value=base.value.item()))
                 else:
-                    terms.append(Term("load", stored_dtype(base.dtype), value=len(inputs)))
+                    terms.append(Term("load", stored_dtype(base.stored), value=len(inputs)))
                     inputs.append(access)
+                leaves[access] = as_dtype(len(terms) - 1, base.dtype)
             return leaves[access]
 
         for node, accesses in self.members.items():
@@ -154,7 +160,8 @@ class Group:
                 terms.append(Term(node.attrs["kind"], dtype, operands))
             else:
                 terms.append(Term(node.op, dtype, operands, _without_text(node.attrs) if node.attrs else ()))
-        return Formula(tuple(terms), tuple([made[x.node] for x in self.outputs])), inputs, made
+        outputs = tuple([as_dtype(made[x.node], x.stored) for x in self.outputs])
+        return Formula(tuple(terms), outputs), inputs, made
 
 
 def _without_text(attrs: dict[str, Any]) -> tuple[tuple[str, Any], ...]:

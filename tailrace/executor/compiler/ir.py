@@ -25,7 +25,7 @@ def fits_buffer(spec: Spec) -> bool:
 class PlanTensor(Tensor):
     """`base` is the tensor in whose storage it lies. That is itself, unless it is a view."""
 
-    __slots__ = ("base", "dtype", "home", "index", "node", "shape", "size", "spec", "value")
+    __slots__ = ("base", "dtype", "home", "index", "node", "shape", "size", "spec", "stored", "value")
     node: PlanNode
 
     def __init__(self, node: PlanNode, index: int, spec: Spec) -> None:
@@ -33,6 +33,11 @@ class PlanTensor(Tensor):
         self.dtype, self.shape, self.size, self.value = spec.dtype, spec.shape, spec.size, spec.value
         self.spec = spec
         self.home: Device | None = None  # in whose memory it lies, once it is placed. None is Python
+        self.stored = spec.dtype  # or a half, if it has been narrowed
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self.size is None else self.size * self.stored.itemsize
 
     @property
     def layout(self) -> Layout:

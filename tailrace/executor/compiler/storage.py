@@ -19,7 +19,7 @@ Buffers = dict[PlanTensor, Buffer]
 
 
 def can_hold(storage: Storage, x: PlanTensor) -> bool:
-    return storage.device is x.home and (storage.growable or same(storage.nbytes, x.spec.nbytes))
+    return storage.device is x.home and (storage.growable or same(storage.nbytes, x.nbytes))
 
 
 def leads(x: PlanTensor) -> bool:
@@ -101,16 +101,16 @@ class Storages:
         storage = self._wishes.get(x)
         if storage in self._holders and storage not in spare:
             storage = None if self._last_use.get(self._holders[storage], -1) >= self.now else storage
-        return self.settle(x, storage or new_storage(x.spec.nbytes, x.home), nbytes)
+        return self.settle(x, storage or new_storage(x.nbytes, x.home), nbytes)
 
     def settle(self, x: PlanTensor, storage: Storage, nbytes: Int = None) -> Buffer:
         """`nbytes` are reserved in place of its own, if the symbols of those have no values yet."""
-        nbytes, before = x.spec.nbytes if nbytes is None else nbytes, self._holders.get(storage)
-        if not (before in self._buffers and same(before.spec.nbytes, nbytes)):  # type: ignore[union-attr]
+        nbytes, before = x.nbytes if nbytes is None else nbytes, self._holders.get(storage)
+        if not (before in self._buffers and same(before.nbytes, nbytes)):  # type: ignore[union-attr]
             self._step.reserve(storage, nbytes)
-        if not same(x.spec.nbytes, storage.nbytes):
+        if not same(x.nbytes, storage.nbytes):
             storage.resized = True
         self._holders[storage] = x
         self._last_use.setdefault(x, self.now)  # an output that nothing reads is still written
-        buffer = self._buffers[x] = Buffer.dense(storage, x.dtype, x.shape)
+        buffer = self._buffers[x] = Buffer.dense(storage, x.stored, x.shape)
         return buffer

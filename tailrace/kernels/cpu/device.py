@@ -31,6 +31,7 @@ FIRST_BUCKET = 16  # sizes up to this share a plan. Each further bucket reaches 
 class CpuDevice:
     kind = "cpu"
     xp: Any = np
+    narrow_activations = False
 
     def __init__(self, threads: int | None = None, precision: str = "float32") -> None:
         self.threads = threads or usable_cores()

@@ -43,6 +43,7 @@ DLPACK_CUDA, DLPACK_MANAGED = 2, 13
 class GpuDevice:
     kind = "gpu"
     xp: Any = cupy
+    narrow_activations = True
     bucket, copy, fuse = staticmethod(bucket), staticmethod(copy), staticmethod(fuse)
 
     def __init__(self, index: int = 0, threads: int | None = None, precision: str = "float32") -> None:

@@ -116,7 +116,8 @@ class Device(Protocol):
     kind: str  # "cpu" or "gpu"
     xp: Any  # NumPy or CuPy
     threads: int
-    precision: str  # "float32" or "tf32"
+    precision: str  # see precision.py
+    narrow_activations: bool  # whether it gains by keeping halves between products that round to them
 
     def bucket(self, size: int) -> tuple[int, int, int]:
         """The sizes that share a plan with this one, which is above 1: least, most and step."""

@@ -59,14 +59,18 @@ class Fusion(NamedTuple):
     In a formula with reductions, the last axis is the row, and an output whose last stride is 0
     takes one value for each row. An output may be the very same view as an input.
 
-    An epilogue has no reductions and one output, of the dtype that its kernel computes. Its
-    operands have the shape of the kernel's output, and its output is that buffer.
+    An epilogue has no reductions, and its one output is the kernel's, whose shape its operands have.
+    Its "result" is of the dtype that the kernel computes, even if the output is stored as halves.
     """
 
     formula: Formula
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
     faults: dict[int, Fault]  # for each term whose op may call `m.require`
+
+
+def cast(term: int, dtype: DType) -> Term:
+    return Term("Cast", dtype, (term,), (("DstT", dtype), ("Truncate", False)))
 
 
 def compute(m: Any, op: str, attrs: Mapping[str, Any], operands: Sequence[Any], dtype: DType) -> Any:
