@@ -5,12 +5,12 @@ from __future__ import annotations
 import importlib.util
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal
 
-import numpy as np
 import typer
 
-from tailrace.cli import options
+from tailrace.cli import comparison, options
+from tailrace.cli.comparison import Verdict
 from tailrace.cli.inputs import Feeds, read_feeds
 from tailrace.cli.model import chosen_outputs, open_model
 from tailrace.cli.output import busy, say, say_json, table
@@ -19,16 +19,11 @@ from tailrace.executor.session import Session
 from tailrace.graph.graph import Graph
 from tailrace.graph.node import Tensor
 from tailrace.graph.passes.extract import extract
-from tailrace.registry import Error, Spec
-from tailrace.registry.dtypes import COMPLEX, FLOATS, PLAIN, as_array, string
+from tailrace.registry import Error
+from tailrace.registry.dtypes import PLAIN, string
 
 FETCHED_TOGETHER = 64  # tensors, in the search for the first that differs
 ORACLES = {"tensorflow": "TensorFlow", "reference": "the reference executor"}
-
-
-class Verdict(NamedTuple):
-    agrees: bool
-    detail: str
 
 
 def verify(
@@ -40,8 +35,16 @@ def verify(
         Literal["tensorflow", "reference"] | None,
         typer.Option(help="By default TensorFlow if it is installed, and else the reference executor."),
     ] = None,
-    rtol: Annotated[float, typer.Option(min=0, metavar="X", help="Relative tolerance.")] = 1e-3,
-    atol: Annotated[float, typer.Option(min=0, metavar="X", help="Absolute tolerance.")] = 1e-4,
+    rtol: Annotated[float, typer.Option(min=0, metavar="X", help="Relative tolerance.")] = comparison.RTOL,
+    atol: Annotated[
+        float | None,
+        typer.Option(
+            min=0,
+            metavar="X",
+            help="Absolute tolerance. By default 0.0001, but 1% of a result's largest value at float16"
+            " and 5% at bfloat16.",
+        ),
+    ] = None,
     as_json: options.Json = False,
     device: options.Device = "cpu",
     precision: options.Precision = "float32",
@@ -52,10 +55,12 @@ def verify(
     """Compare a model's results with TensorFlow's, and name the first node that differs.
 
     Inputs that are not given are made up. The exit status is 1 if a result differs.
+    With --precision, it also says how far each result moves from that of float32.
 
     Examples:
       tailrace verify saved_model/ -i inputs.npz
       tailrace verify detector.pb -i photo.jpg --device gpu --against reference
+      tailrace verify encoder/ -i inputs.npz --precision bfloat16
     """
     installed = importlib.util.find_spec("tensorflow") is not None
     if against == "tensorflow" and not installed:
@@ -65,7 +70,10 @@ def verify(
 
     graph = open_model(model, signature, tags, plugins)
     fetches, feeds = chosen_outputs(graph, outputs), read_feeds(graph, inputs)
-    tensors, compare = [*fetches.values()], partial(_compare, rtol=rtol, atol=atol)
+    tensors, compare = (
+        [*fetches.values()],
+        partial(comparison.compare, rtol=rtol, atol=atol, precision=precision),
+    )
     feeds |= random_input(graph, feeds, tensors, shapes)
     with busy("running both"):
         ours = Session(graph, device, precision=precision)
@@ -75,6 +83,8 @@ def verify(
             Session(graph, compile=False) if reference else TensorFlow.of_model(model, tags, graph, tensors)
         )
         verdicts = dict(zip(fetches, map(compare, got, theirs.run(tensors, feeds))))
+        exact = Session(graph, device).run(tensors, feeds) if precision != "float32" else ()
+        costs = dict(zip(fetches, map(comparison.cost, got, exact)))
     differing, first = [fetches[name] for name, verdict in verdicts.items() if not verdict.agrees], None
     if differing:
         with busy("looking for the first node that differs"):
@@ -86,10 +96,13 @@ def verify(
             first = next(_differences(_on_the_way(graph, differing, feeds), judge, FETCHED_TOGETHER), None)
     if as_json:
         results = {name: verdict._asdict() for name, verdict in verdicts.items()}
-        say_json({"against": against, "agrees": not differing, "outputs": results, "first_difference": first})
+        report = {"against": against, "agrees": not differing, "outputs": results, "first_difference": first}
+        say_json(report | ({"precision_cost": costs} if costs else {}))
     else:
         rows = [(name, "agrees" if x.agrees else "DIFFERS", x.detail) for name, x in verdicts.items()]
         table(f"against {ORACLES[against]}", rows)
+        if costs:
+            table(f"{precision} against float32", [(name, _in_words(x)) for name, x in costs.items()])
         if first:
             say(f"the first node that differs is {first['node']} ({first['op']}): {first['detail']}", "red")
         elif differing:
@@ -97,18 +110,8 @@ def verify(
     raise typer.Exit(1 if differing else 0)
 
 
-def _compare(got: np.ndarray, want: Any, rtol: float, atol: float) -> Verdict:
-    want = as_array(want)
-    if (got.dtype, got.shape) != (want.dtype, want.shape):
-        return Verdict(False, f"{Spec(got.dtype, got.shape)} against {Spec(want.dtype, want.shape)}")
-    if got.dtype not in FLOATS | COMPLEX:
-        wrong = np.count_nonzero(got != want)
-        return Verdict(not wrong, f"{wrong:,} of {got.size:,} elements differ" if wrong else "equal")
-    got, want = (x.astype(complex if x.dtype in COMPLEX else float) for x in (got, want))
-    wrong = np.count_nonzero(~np.isclose(got, want, rtol, atol, equal_nan=True))
-    both = np.isfinite(got) & np.isfinite(want)
-    largest = f"largest difference {np.abs(got[both] - want[both]).max(initial=0):.3g}"
-    return Verdict(not wrong, f"{wrong:,} of {got.size:,} elements differ; {largest}" if wrong else largest)
+def _in_words(figures: dict[str, float]) -> str:
+    return ", ".join(f"{name.replace('_', ' ')} {figure:.6g}" for name, figure in figures.items())
 
 
 def _on_the_way(graph: Graph, fetches: Sequence[Tensor], feeds: Feeds) -> list[Tensor]:

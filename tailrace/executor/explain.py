@@ -59,11 +59,9 @@ def describe(made: Draft, item: Any) -> tuple[str, str]:
         where = " on the host" * (item.device is not made.env.device)
         if unit is None or (unit.node and not unit.node.facts):
             return item.node, f"{item.code}{where}"
-        last = unit.nodes[-1]
-        return (
-            item.node,
-            f"{_listed(unit.nodes)} -> {(last.outputs or last.inputs[1:])[0].spec}  {item.code}{where}",
-        )
+        out = ((last := unit.nodes[-1]).outputs or last.inputs[1:])[0]
+        narrow = f" as {out.stored}" * (out.stored != out.dtype)
+        return item.node, f"{_listed(unit.nodes)} -> {out.spec}{narrow}  {item.code}{where}"
     if unit and unit.island:
         return unit.island[0].name, f"island of {len(unit.island)}: {_listed(unit.island)}"
     if unit is None or unit.node is None or unit.node.blocks:
