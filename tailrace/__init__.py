@@ -39,7 +39,7 @@ from tailrace.registry.errors import (
     UnsupportedOpError,
 )  # fmt: skip
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 newaxis = None
 

@@ -55,13 +55,15 @@ def pickles():
     yield "session", session
 
     yield "saved_model", loaded("objects")
+    yield "signatures", loaded("objects", signature=["serving_default", "count"])
     (session := tr.Session(loaded("objects", signature="count"), compile=False)).run("calls", {"step": 5})
     yield "saved_model_session", session
-    graph = loaded("training")
-    stored = graph.variables["b"].read.func.__self__  # the checkpoint, as 0.1.0 holds it
-    stored.path = "training/model-7.index"
-    yield "checkpoint", graph
-    graph.variables["b"] = type(graph.variables["b"])(stored, b"gone", b"")
+    yield "checkpoint", (graph := loaded("training"))
+
+    def lacking():
+        raise tr.FileError("b cannot be read: the checkpoint lacks it")
+
+    graph.variables["b"] = lacking
     yield "damaged_checkpoint", graph
 
     for name in ("undeclared", "frames"):

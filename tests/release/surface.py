@@ -5,10 +5,10 @@ import re
 
 import tailrace as tr
 
-COMMANDS = ["show", "check", "run", "bench", "verify", "freeze", "batch", "ops", "cache"]
+COMMANDS = ["show", "check", "run", "bench", "verify", "freeze", "batch", "ops", "cache", "serve"]
 MEMBERS = {
     "Graph": "tensor save",
-    "Session": "run function explain close",
+    "Session": "run function explain warm_up close",
     "Variable": "read_value assign assign_add assign_sub",
     "TensorArray": "write scatter unstack split read gather stack concat size",
     "random": "uniform normal categorical stateless_uniform stateless_normal stateless_categorical",

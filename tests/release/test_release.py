@@ -1,4 +1,4 @@
-"""What release 0.1.0 offered and stored still works. record.py wrote the files, with that release."""
+"""What each release offered and stored still works. record.py wrote the files, with that release."""
 
 import json
 import pickle
@@ -15,34 +15,47 @@ from tests.cli.test_cli import cli  # noqa: F401
 from tests.release import surface
 from tests.support.model_files import MODELS
 
-STORED = Path(__file__).parent / "0.1.0"
-SURFACE = json.loads((STORED / "surface.json").read_bytes())
+RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/surface.json"))
 FEEDS, Y = {"x": f32([[3, 1, 2], [0, 5, 4]])}, [[-6, 9], [12, 22]]
 
 
-def test_functions_keep_their_parameters():
+@pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
+def stored(request):
+    return request.param
+
+
+def released(stored):
+    return json.loads((stored / "surface.json").read_bytes())
+
+
+def test_every_public_name_is_on_record():
+    assert surface.functions().keys() <= released(RELEASES[-1]).keys()
+
+
+def test_functions_keep_their_parameters(stored):
     now = surface.functions()
-    for name, old in SURFACE.items():
+    for name, old in released(stored).items():
         if not name.startswith("tailrace "):
             placed = [parameter for parameter in old if not parameter.endswith("*")]
             assert set(old) <= set(now[name]) and now[name][: len(placed)] == placed, name
 
 
 @pytest.mark.parametrize("command", surface.COMMANDS)
-def test_commands_keep_their_options(cli, command):  # noqa: F811
-    assert set(SURFACE[f"tailrace {command}"]) <= set(surface.options(cli(command, "--help").out))
+def test_commands_keep_their_options(stored, cli, command):  # noqa: F811
+    options = released(stored).get(f"tailrace {command}", ())
+    assert set(options) <= set(surface.options(cli(command, "--help").out))
 
 
 @pytest.mark.parametrize("name", ["saved.pb", "saved.pbtxt"])
-def test_saved_graphs(name):
-    assert tr.Session(tr.load(STORED / name), compile=False).run("y", FEEDS).tolist() == Y
+def test_saved_graphs(stored, name):
+    assert tr.Session(tr.load(stored / name), compile=False).run("y", FEEDS).tolist() == Y
 
 
 @pytest.fixture(params=["as released", "pickled again"])
-def unpickled(request, monkeypatch, tmp_path):
+def unpickled(request, stored, monkeypatch, tmp_path):
     def unpickled(name):
         monkeypatch.chdir(MODELS)  # the pickles name their models' folders from here
-        thing = pickle.loads((STORED / f"{name}.pickle").read_bytes())
+        thing = pickle.loads((stored / f"{name}.pickle").read_bytes())
         monkeypatch.chdir(tmp_path)
         return thing if request.param == "as released" else pickle.loads(pickle.dumps(thing))
 
@@ -79,6 +92,14 @@ def test_pickled_sessions_keep_their_variables(unpickled):
     assert unpickled("saved_model_session").run("calls", {"step": 1}) == 16
 
 
+@pytest.mark.parametrize("stored", RELEASES[1:], ids=lambda folder: folder.name)
+def test_a_pickled_graph_keeps_its_signatures(unpickled):
+    graph = unpickled("signatures")
+    session, (inputs, outputs, *_) = tr.Session(graph, compile=False), graph.signatures["count"]
+    assert list(graph.signatures) == ["serving_default", "count"]
+    assert session.run(outputs["calls"], {inputs["step"]: 5}) == 15
+
+
 ERRORS = {"frames": ("bad", "needs the attribute 'DstT'"), "damaged_checkpoint": ("b", "checkpoint lacks it")}
 
 
@@ -96,26 +117,30 @@ def test_a_pickled_op_may_be_declared_later(unpickled, scratch_registry):
     assert tr.Session(graph, compile=False).run("y", {"x": f32(3)}) == 10
 
 
-def test_a_batch_record_knows_which_attributes_are_new():
+def test_a_batch_record_knows_which_attributes_are_new(stored):
     """It hashes a node's attributes in order, so one more would orphan the folders that the release began."""
     later = pytest.importorskip("tailrace.batch.record").LATER_ATTRS
-    released = json.loads((STORED / "attributes.json").read_bytes())
-    now = {op: " ".join(key for key in OPS[op].defaults if key not in later.get(op, ())) for op in released}
-    assert now == released
+    for op, names in json.loads((stored / "attributes.json").read_bytes()).items():
+        now, then = (
+            [key for key in keys if key not in later.get(op, ())]
+            for keys in (OPS[op].defaults, names.split())
+        )
+        assert now == then, op
 
 
-BATCHES = {"begun": (STORED / "saved.pb", "y", Y), "begun_with_assets": ("objects", "price", [1, -1])}
+BATCHES = {"begun": ("saved.pb", "y", Y), "begun_with_assets": ("objects", "price", [1, -1])}
 
 
 @pytest.mark.parametrize("folder", BATCHES)
-def test_a_half_done_batch_is_finished(cli, folder):  # noqa: F811
+def test_a_half_done_batch_is_finished(stored, cli, folder):  # noqa: F811
     distributed = pytest.importorskip("distributed")
     model, output, want = BATCHES[folder]
-    shutil.copytree(STORED / folder, "results")
+    shutil.copytree(stored / folder, "results")
+    shutil.copy(stored / "saved.pb", ".")
     shutil.copytree(MODELS / "objects", "objects")
     Path("objects/assets/unused.txt").write_bytes(b"no node names this\n")
     with distributed.LocalCluster(n_workers=1, processes=False, dashboard_address=None) as cluster:
         words = "-o", output, "--out", "results", "--scheduler", cluster.scheduler_address
-        said = cli("batch", model, STORED / "shards/*.npz", *words)
+        said = cli("batch", model, stored / "shards/*.npz", *words)
     assert said.status == 0, said.err
     assert np.load("results/b.npz")[output].tolist() == want

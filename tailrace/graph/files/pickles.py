@@ -1,8 +1,9 @@
 """The pickled form of a graph: a dict of Python's and NumPy's own types, flat however deep its loops are.
 
-Format 1 has these keys. A node or a block is its position in its list, and a tensor is (node, output).
+This is format 2; released.py reads format 1. A node or a block is its position in its list, and a tensor is
+(node, output). The keys are:
 
-    format        1
+    format        2
     blocks        (parent, params, nodes, results, effects), each after its parent. The first is the top level
     nodes         (name, op, block, inputs, controls, attrs, specs, origin): the graph's, then the params
     named         how many of the nodes are the graph's
@@ -32,7 +33,7 @@ from tailrace.registry import Error, Spec, errors
 from tailrace.registry.ops import OPS, REQUIRED
 from tailrace.registry.spec import Contents
 
-FORMAT = 1
+FORMAT = 2
 
 
 @paused_collector()

@@ -61,4 +61,4 @@ def test_a_repeated_value_stays_small(tmp_path):
 
 def test_a_later_format_is_refused():
     with pytest.raises(tr.FileError, match="later tailrace"):
-        tr.Graph().__setstate__({"format": 2})
+        tr.Graph().__setstate__({"format": 3})
