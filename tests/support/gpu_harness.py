@@ -19,8 +19,9 @@ class AbsentGpu(CpuDevice):
     narrow_activations = True
     bucket, copy, fuse = staticmethod(bucket), staticmethod(copy), staticmethod(fuse)
 
-    def __init__(self, conditional_nodes=True):
+    def __init__(self, conditional_nodes=True, architecture=90):
         super().__init__(1)
+        self.architecture = architecture
         self.conditional_nodes, self.task_lists = conditional_nodes, []
 
     def enable_native(self):

@@ -58,6 +58,7 @@ class GpuDevice:
             raise DeviceError(f"there is no gpu:{index}; this machine has {count}, counted from gpu:0")
         with self.active():
             self.card = driver.card(index)
+        self.architecture = self.card.architecture
         self._loans = Loans()
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -21,6 +21,18 @@ MAX_INT32_COUNT = 2**31 - 2**16  # which leaves room to step past the end
 FULL_GRID = 1024
 # Sizes above the first that are multiples of the second have plans of their own, with whole packs of halves.
 LEAST_STEPPED, STEP = 16, 8
+AMPERE = 80  # the first architecture with the instructions of mma.cuh
+
+
+def architecture(step: Step) -> int:
+    """The card's compute capability, such as 90."""
+    return step.device.architecture  # type: ignore[attr-defined]
+
+
+def shared_limit(step: Step) -> int:
+    """Bytes of shared memory that a block may have."""
+    card = architecture(step)
+    return {75: 64, 80: 163, 90: 227, 100: 227}.get(card, 99 if card > AMPERE else 48) << 10
 
 
 def bucket(size: int) -> tuple[int, int, int]:
