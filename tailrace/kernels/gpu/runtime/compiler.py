@@ -16,6 +16,7 @@ from tailrace.registry.errors import DeviceError
 
 SOURCES = Path(__file__).parent.parent  # where the paths of includes start
 OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--device-int128", "--minimal")
+TARGETS = {90: "sm_90a"}  # with the instructions that only this architecture has
 PATIENCE = 120  # seconds, for one kernel. Most take a fraction of one
 
 _abandoned: dict[tuple[str, int], Future[bytes]] = {}
@@ -23,7 +24,7 @@ _abandoned: dict[tuple[str, int], Future[bytes]] = {}
 
 def compiled(name: str, text: str, architecture: int) -> bytes:
     """A cubin for a compute capability such as 90."""
-    key = cache.digest(text, _included(text), OPTIONS, _version(), architecture)
+    key = cache.digest(text, _included(text), OPTIONS, TARGETS, _version(), architecture)
     return cache.compiled(key, name, lambda: compile_text(name, text, architecture))
 
 
@@ -80,7 +81,8 @@ def _compile(name: str, text: str, architecture: int) -> bytes:
         nvrtc.nvrtcCreateProgram(text.encode(), name.encode(), len(files), [*files.values()], [*files])
     )
     try:
-        options = [option.encode() for option in (*OPTIONS, f"--gpu-architecture=sm_{architecture}")]
+        target = TARGETS.get(architecture, f"sm_{architecture}")
+        options = [option.encode() for option in (*OPTIONS, f"--gpu-architecture={target}")]
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
             log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
             nvrtc.nvrtcGetProgramLog(program, log)
