@@ -57,7 +57,7 @@ WORK = {
     "shapes fold": (lambda x: tr.reshape(x, [tr.shape(x)[0] * 2, -1]) + 1.0, "AddV2"),
     "a scalar is taken from its stack": (lambda x: tr.exp(tr.stack([x[0, 1], -x[0, 0]])[0]), "Exp"),
     "what gives only a shape is not run": (lambda x: x + tr.ones_like(tr.exp(x @ normal(16, 16))), "AddV2"),
-    "twins merge": (lambda x: tr.exp(x) + tr.exp(x), "Exp AddV2"),
+    "common subexpressions merge": (lambda x: tr.exp(x) + tr.exp(x), "Exp AddV2"),
     "transposes cancel": (lambda x: tr.exp(tr.transpose(tr.transpose(x))), "Exp"),
     "slices are views": (lambda x: x[::2, 1:] * x[1::2, :-1], "Mul"),
     "a slice finds its part": (lambda x: tr.exp(tr.concat([tr.tanh(x), x], 1)[:, tr.shape(x)[1] :]), "Exp"),
@@ -96,6 +96,28 @@ def test_padding_that_is_not_zero_stays():
         return ops.Conv2D(padded, normal(3, 3, 4, 8), strides=[1, 1, 1, 1], padding="VALID")
 
     assert "Put" in planned(build, normal(1, 6, 6, 4))
+
+
+POOLED_PADDING = {
+    "zeros after a relu": (tr.relu, 0.0, 1, ops.MaxPool, False),
+    "minus infinity": (tr.negative, -np.inf, 2, ops.MaxPool, False),
+    "zeros around negative numbers": (tr.negative, 0.0, 1, ops.MaxPool, True),
+    "ones after a relu": (tr.relu, 1.0, 1, ops.MaxPool, True),
+    "a window of nothing but padding": (tr.relu, 0.0, 3, ops.MaxPool, True),
+    "a mean, which counts it": (tr.relu, 0.0, 1, ops.AvgPool, True),
+}
+
+
+@pytest.mark.parametrize(
+    ("first", "fill", "margin", "pool", "made"), POOLED_PADDING.values(), ids=POOLED_PADDING
+)
+@pytest.mark.parametrize("fixed", [True, False], ids=["fixed", "open"])
+def test_padding_is_made_only_if_a_pool_could_see_it(first, fill, margin, pool, made, fixed):
+    def build(x):
+        padded = tr.pad(first(x), [[0, 0], [margin] * 2, [margin] * 2, [0, 0]], constant_values=fill)
+        return pool(padded, ksize=[1, 3, 3, 1], strides=[1, 2, 2, 1], padding="VALID")
+
+    assert ("Put" in planned(build, normal(2, 7, 8, 4), fixed=fixed)) == made
 
 
 def beam_step(cache, new, query, beams):

@@ -22,7 +22,7 @@ from tailrace.executor.compiler.specialize.specializer import Rule
 
 # An op's rules are tried in this order.
 _ORDER = [
-    arithmetic.times_one, arithmetic.absorb_padding,
+    arithmetic.times_one, arithmetic.absorb_padding, arithmetic.skip_padding,
     bags.look_up_directly, bags.sum_from_table, bags.scatter_from_table, bags.reduce_from_table,
     bags.repeat_without_tiling, bags.count_filled_rows, bags.stay_on_gpu,
     concats.slice_parts, concats.rejoin_parts, concats.multiply_parts, concats.gather_before_transposing,

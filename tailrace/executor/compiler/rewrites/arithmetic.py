@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple
 
-from tailrace.executor.compiler.ir import PlanNode
+import numpy as np
+
+from tailrace.executor.compiler.ir import PlanNode, PlanTensor
 from tailrace.executor.compiler.rewrites.rule import rewrite
 from tailrace.graph.apply import apply
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.primitives import reshape
-from tailrace.registry import Specs
+from tailrace.registry import Ints, Specs
 from tailrace.registry.inference import SMALL
 from tailrace.registry.layout import Layout, merge_axes
 from tailrace.registry.sizes import provably, same, split_by
@@ -29,13 +31,42 @@ def times_one(node: PlanNode) -> Tensor:
 @rewrite("_Conv", "_DepthwiseConv")
 def absorb_padding(node: PlanNode) -> Tensor | None:
     """A convolution pads with zeros by itself."""
-    x, filter = node.inputs
+    if (found := _unpadded(node)) is None or found.fill.any():
+        return None
+    return apply(node.op, found.image, node.inputs[1], **node.attrs | {"before": found.before})
+
+
+@rewrite("_Pool")
+def skip_padding(node: PlanNode) -> Tensor | None:
+    """Padding that can never be a window's maximum, as zeros after a ReLU cannot, need not be made."""
+    if node.attrs["kind"] != "Max" or (found := _unpadded(node)) is None:
+        return None
+    image, fill, before = found
+    least = 0 if image.base.node.op in ("Relu", "Relu6") and not image.base.node.island else -np.inf
+    axes = zip(image.shape[1:4], before, *[node.attrs[name] for name in ("window", "strides", "size")])
+    meets = all(
+        provably(a < taps) and provably((count - 1) * step - a < n) for n, a, taps, step, count in axes
+    )
+    return (
+        apply("_Pool", image, **node.attrs | {"before": before}) if meets and (fill <= least).all() else None
+    )
+
+
+class _Unpadded(NamedTuple):
+    image: PlanTensor
+    fill: np.ndarray
+    before: Ints  # all the padding that lies in front of it, the node's own included
+
+
+def _unpadded(node: PlanNode) -> _Unpadded | None:
+    """The first input of a windowed op, if that is an image in a margin of constants."""
+    x = node.inputs[0]
     padded = x.base.node
     if padded.op != "_Put" or not x.whole:
         return None
     blank, image, shift = padded.inputs
     fill = blank.base.value
-    if fill is None or fill.size > SMALL or fill.any() or shift.value is None or shift.value.any():
+    if fill is None or fill.size > SMALL or shift.value is None or shift.value.any():
         return None
     place, volume = padded.attrs["layout"], Layout.dense(x.shape)
     corner, rest = [], place.offset
@@ -49,5 +80,4 @@ def absorb_padding(node: PlanNode) -> Tensor | None:
     if not (alike and inside and same(shape[::4], x.shape[::4]) and provably(image.size > 0)):
         return None
     before = tuple(a + b for a, b in zip(node.attrs["before"], corner[1:4]))
-    attrs: dict[str, Any] = node.attrs | {"before": before}
-    return apply(node.op, reshape(image, shape), filter, **attrs)
+    return _Unpadded(reshape(image, shape), fill, before)
