@@ -147,6 +147,18 @@ def cpu_quotas(root: Path = Path("/")) -> Iterator[float]:
                     yield quota / period
 
 
+@functools.cache
+def amx_permitted() -> bool:
+    """Asks Linux on x86-64 for the use of AMX's registers, by every thread and every fork from now on.
+
+    Signal frames then need more room, so it refuses if a thread has too small a stack for them.
+    """
+    if sys.platform != "linux":
+        return False
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    return ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
+
+
 def physical_memory() -> int:
     """The machine's, in bytes."""
     if sys.platform == "win32":

@@ -38,8 +38,8 @@ def views(draw, shape, dtype=np.float32):
 
 
 class Harness(Recorder):
-    def __init__(self, threads=1, guard=None):
-        super().__init__(None, CpuDevice(threads, "float32"))
+    def __init__(self, threads=1, guard=None, precision="float32"):
+        super().__init__(None, CpuDevice(threads, precision))
         self.guard = guard
         self.source = SimpleNamespace(name="node", blame=lambda error: error)
 

@@ -31,7 +31,6 @@ FIRST_BUCKET = 16  # sizes up to this share a plan. Each further bucket reaches 
 class CpuDevice:
     kind = "cpu"
     xp: Any = np
-    narrow_activations = False
 
     def __init__(self, threads: int | None = None, precision: str = "float32") -> None:
         self.threads = threads or usable_cores()
@@ -40,6 +39,12 @@ class CpuDevice:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return CpuDevice, (self.threads, self.precision)
+
+    @property
+    def narrow_activations(self) -> bool:
+        """Only a processor that multiplies halves gains by them. Any other would widen them again."""
+        bfloat = _module("llvm.bfloat")
+        return self.precision == "bfloat16" and (bfloat.has_tiles() or bfloat.has_quick_pairs())
 
     def bucket(self, size: int) -> tuple[int, int, int]:
         """They are wide, since only the choice of code does not follow the exact size."""

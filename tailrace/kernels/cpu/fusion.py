@@ -68,14 +68,16 @@ class Compiler:
         self.scalar = Code(scalar_code, {"formula": formula, "failing": failing}, self._ours, tidy=True)
         self.variant = functools.cache(self._variant)
 
-    def _variant(self, access_kinds: str, lanes: int, split: bool) -> tuple[Code, Sweeps]:
+    def _variant(
+        self, access_kinds: str, lanes: int, split: bool, apart: bool = False
+    ) -> tuple[Code, Sweeps]:
         options = {
             "formula": self.formula,
             "access_kinds": access_kinds,
             "failing": self.failing,
             "lanes": lanes,
         }
-        code = Code(formula_code, options | {"split": split}, self._ours, tidy=True)
+        code = Code(formula_code, options | {"split": split, "apart": apart}, self._ours, tidy=True)
         return code, Sweeps(self.formula, access_kinds, self.failing)
 
     def lanes_for(self, width: int) -> int:
@@ -134,17 +136,18 @@ def _arranged(shape: Ints, keep_last: bool, *strides: Ints) -> Grid:
     return Grid(layouts, math.prod(outer), width, access_kinds, axes)
 
 
-def finishing(step: Step, epilogue: Fusion | None) -> tuple[Any, ...]:
+def finishing(step: Step, epilogue: Fusion | None, apart: bool = False) -> tuple[Any, ...]:
     """A launch's last arguments, which reach its kernel as a Callback, or as None.
 
     `then(row, rows, column, columns)` applies the epilogue, in place, to a tile of the output, seen as a
-    matrix whose rows run along the last axis.
+    matrix whose rows run along the last axis. If the results lie `apart` from the output, as float32, it
+    also takes the address of the tile's first, and their pitch.
     """
     if epilogue is None:
         return (None,)
     compiler, operands = _compiler(epilogue), epilogue.inputs + epilogue.outputs
     grid = _grid(operands, keep_last=True)
-    code, _ = compiler.variant(grid.access_kinds, compiler.lanes_for(hint(grid.width)), False)
+    code, _ = compiler.variant(grid.access_kinds, compiler.lanes_for(hint(grid.width)), False, apart)
     return code, grid.axes, *operands, *[epilogue.faults[i] for i in compiler.failing]
 
 

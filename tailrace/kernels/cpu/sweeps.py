@@ -39,7 +39,7 @@ from tailrace.kernels.cpu.llvm import (
 from tailrace.kernels.cpu.moves import put
 from tailrace.kernels.native.formula import REDUCTIONS, Formula, compute
 from tailrace.registry import DType
-from tailrace.registry.dtypes import float64, int64, widened
+from tailrace.registry.dtypes import float32, float64, int64, widened
 
 # How an operand lies along a row.
 REPEATED, DENSE, STRIDED = "RDS"
@@ -103,7 +103,7 @@ class Sweeps:
 
 
 def source_of(term: Any) -> int:
-    """The operand that a term reads. An epilogue finds its kernel's result in the output."""
+    """The operand that a term reads. An epilogue finds its kernel's result last, where the output is."""
     return term.value if term.op == "load" else -1
 
 
@@ -115,8 +115,11 @@ def formula_code(
     failing: tuple[int, ...],
     lanes: int,
     split: bool,
+    apart: bool = False,
 ) -> None:
     """Computes the tile that it is passed: a first row, rows, a first column, columns.
+
+    An epilogue whose results lie `apart` from its output is also passed their address and their pitch.
 
     `axes` holds the rank, then for each axis from the last its size and every operand's stride. After
     it come the operands, the faults, the scratch rows, and with `split` what `Pieces` takes.
@@ -129,6 +132,9 @@ def formula_code(
     start, count, column, columns = passed(4)
     width, steps = axes[1], [axes[2 + i] for i in range(len(access_kinds))]
     for number, pointers in _rows(axes, operands, start, start + count):
+        if apart:
+            address, pitch = passed(6)[4:]
+            pointers.append(Pointer.at(address, float32) + (number - start) * pitch - column)
         kept = {i: rows + (number if split else worker()) * width for i, rows in scratch.items()}
         row = Row(sweeps, access_kinds, lanes, pointers, steps, faults, kept)
         row.compute(column, column + columns, Pieces(number, *arguments) if split else Whole())
@@ -252,7 +258,7 @@ class Row:
         for i, term in enumerate(self.terms):
             if self.sweeps.round[i] == number and not self.sweeps.varies[i] and i not in self.values:
                 if term.op in ("load", "result"):
-                    self.values[i] = self.pointers[source_of(term)][0]
+                    self.values[i] = self.pointers[source_of(term)][0].astype(term.dtype)
                 else:
                     self.values[i] = evaluate(self.terms, i, self.values, self.faults)
 
@@ -307,7 +313,7 @@ class Row:
     def _load(self, i: int, at: Value, mask: Value | None) -> Value:
         place = source_of(self.terms[i])
         if self.access_kinds[place] == DENSE:
-            return self.pointers[place].load(at, self.lanes, mask)
+            return self.pointers[place].load(at, self.lanes, mask).astype(self.terms[i].dtype)
         # Lanes past the end read the first element again, which is cheaper than a mask.
         offsets = iota(self.lanes, int64) * self.steps[place]
         row = self.pointers[place] + at * self.steps[place]

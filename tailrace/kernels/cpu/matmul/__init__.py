@@ -1,12 +1,13 @@
 """Matrix products and convolutions. They differ in where rows come from, and share one multiplication.
 
     matmul.py, convolution.py, winograd.py     the kernels; patches.py has Winograd's arithmetic
-    tiles.py                                   sums in registers, swept over a block in the cache
+    blocks.py                                  from a block's rows to its epilogue
+    tiles.py, amx.py                           sums in registers, swept over a block in the cache
     weights.py, packing.py                     the right-hand matrix, and the tile that suits it
     grid.py                                    blocks, dealt to threads
-    halves.py                                  float16 and bfloat16, computed in float32
 
-Each sum is added up in an order that depends on neither the blocks nor the threads.
+Each sum is added up in an order that depends on neither the blocks nor the threads. Halves,
+whether the graph's or those to which the session's precision rounds, are added up in float32.
 """
 
 from tailrace.kernels.cpu.matmul import convolution, matmul

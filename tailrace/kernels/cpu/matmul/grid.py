@@ -12,11 +12,11 @@ from tailrace.kernels.cpu.llvm.launch import CYCLES_PER_TASK
 from tailrace.kernels.cpu.matmul.tiles import MOST_ROWS, Tile
 from tailrace.kernels.cpu.matmul.weights import cycles_per_row
 from tailrace.registry import DType
+from tailrace.registry.dtypes import bfloat16, widened
 from tailrace.registry.sizes import Int, ceil_div, hint, indicator, scaled, sym_max, sym_min, symbols_in
 
 BLOCK_BYTES = 2 << 20  # of the rows of a block ...
 CACHED_BYTES = 256 << 10  # ... and of those that must stay in the second cache
-RESULT_BYTES = 96 << 10  # that are computed before the epilogue takes them
 CYCLES_PER_FETCHED_BYTE = 0.1
 MOST_TASKS_PER_THREAD = 16
 STRAGGLER = 0.25  # the part of a block by which the last thread is expected to finish late
@@ -69,20 +69,15 @@ def _longest(size: int, unit: int, parts: int) -> int:
 @functools.lru_cache(4096)
 def plan_blocks(
     threads: int, shape: tuple[int, int, int], depth: int, tile: Tile, dtype: DType
-) -> tuple[Grid, int, int]:
-    """For plain products: the grid, how many columns a block takes at once, and the number of tasks."""
+) -> tuple[Grid, int]:
+    """For plain products: the grid, and the number of tasks."""
     columns, depth = hint(shape[2]), hint(depth)
-    row_bytes = depth * dtype.itemsize
+    row_bytes = depth * (bfloat16 if tile.paired else widened(dtype)).itemsize
     fetch = row_bytes * CYCLES_PER_FETCHED_BYTE
     costs = Costs(cycles_per_row(tile, depth, columns) / max(columns, tile.width), fetch, fetch)
     # Weights in columns have no slabs, so all of the block is read again for each few of them.
     most_rows = min(MOST_ROWS, (CACHED_BYTES if tile.form == "columns" else BLOCK_BYTES) // row_bytes)
-    grid, tasks = cut(threads, shape, (tile.height, tile.width), most_rows, costs)
-    return (
-        grid,
-        sym_max(1, RESULT_BYTES // (grid.most_rows * tile.width * dtype.itemsize)) * tile.width,
-        tasks,
-    )
+    return cut(threads, shape, (tile.height, tile.width), most_rows, costs)
 
 
 @functools.lru_cache(4096)

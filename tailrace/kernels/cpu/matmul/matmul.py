@@ -4,36 +4,45 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
-from tailrace.kernels.cpu.fusion import finishing
 from tailrace.kernels.cpu.geometry import with_dense_rows
-from tailrace.kernels.cpu.llvm import Callback, Pointer, Value, jit, loop, smaller, stack, variable
+from tailrace.kernels.cpu.llvm import Callback, Pointer, Value, jit, loop, stack, variable, workers_for
+from tailrace.kernels.cpu.matmul.blocks import Room, compute_block, ending, room_for
 from tailrace.kernels.cpu.matmul.grid import Grid, plan_blocks
-from tailrace.kernels.cpu.matmul.halves import compute_widely
-from tailrace.kernels.cpu.matmul.tiles import MOST_ROWS, Columns, Rows, Tile, multiply
-from tailrace.kernels.cpu.matmul.weights import arrange
+from tailrace.kernels.cpu.matmul.tiles import MOST_ROWS, Columns, Rows, Tile
+from tailrace.kernels.cpu.matmul.weights import Weights, arrange, half_of
 from tailrace.kernels.native import Buffer, Step
 from tailrace.kernels.native.formula import Fusion
 from tailrace.registry import Ints, kernel
 from tailrace.registry.dtypes import FLOATS, int64
 from tailrace.registry.layout import Layout, merge_axes
+from tailrace.registry.sizes import Int
 
 
-@kernel("_MatMul", device="cpu", dtypes=FLOATS, native=True, strided=True)
+@kernel("_MatMul", device="cpu", dtypes=FLOATS, native=True, strided=True, mixed=True)
 def matmul(step: Step, a: Buffer, b: Buffer, *, epilogue: Fusion | None = None) -> None:
-    *batch, rows, depth = a.shape
-    weights = arrange(step, b, rows)
+    weights = arrange(step, b, a.shape[-2], half=half_of(step, a, b))
+    out, then = ending(step, epilogue, weights.tile)
+    launch_product(step, a, weights, b.shape[-1], out, lambda workers: then)
 
-    def launch(a: Buffer, out: Buffer, epilogue: Fusion | None) -> None:
-        a = with_dense_rows(step, a)
-        shape = math.prod(batch), rows, b.shape[-1]
-        grid, at_once, tasks = plan_blocks(step.device.threads, shape, depth, weights.tile, a.dtype)
-        axes = _batch_axes(a.shape[:-2], a.strides[:-2], weights.buffer.strides[: len(batch)])
-        operands = a, weights.buffer, out, grid, axes, len(axes), depth, a.strides[-2], weights.steps, at_once
-        then = finishing(step, epilogue) if epilogue else (_nothing(),)
-        step.launch(_matmul(tile=weights.tile), *operands, *then, tasks=tasks)
 
-    compute_widely(step, a, epilogue, launch)
+def launch_product(
+    step: Step,
+    a: Buffer,
+    weights: Weights,
+    columns: Int,
+    out: Buffer | None,
+    then: Callable[[Int], tuple[Any, ...]],
+) -> None:
+    """With no `out`, each tile of sums lasts only while the Callback runs that `then(workers)` gives."""
+    (*batch, rows, depth), a, tile = a.shape, with_dense_rows(step, a), weights.tile
+    grid, tasks = plan_blocks(step.device.threads, (math.prod(batch), rows, columns), depth, tile, a.dtype)
+    room = room_for(step, grid, tasks, tile, a.dtype, depth, out)
+    axes = _batch_axes(a.shape[:-2], a.strides[:-2], weights.buffer.strides[: len(batch)])
+    operands = a, weights.buffer, *room, grid, axes, len(axes), depth, a.strides[-2], weights.steps
+    step.launch(_matmul(tile=tile), *operands, *then(workers_for(step, tasks)), tasks=tasks)
 
 
 @functools.lru_cache(1024)
@@ -44,22 +53,16 @@ def _batch_axes(shape: Ints, a_strides: Ints, b_strides: Ints) -> list[int]:
 
 
 @jit
-def _nothing() -> None:
-    """Stands in for an epilogue, so that products with one and without one share their code."""
-
-
-@jit
 def _matmul(
     a: Pointer,
     b: Pointer,
-    out: Pointer,
+    room: Room,
     sizes: tuple[Value, ...],
     axes: Pointer,
     axes_size: Value,
     depth: Value,
     a_pitch: Value,
     b_steps: tuple[Value, ...],
-    at_once: Value,
     then: Callback,
     *,
     tile: Tile,
@@ -74,8 +77,6 @@ def _matmul(
             rest.set(rest.get() // axes[at])
         with loop(top, bottom) as i:
             offsets[i - top] = i * a_pitch
-        rows, row = Rows(left.get(), offsets, bottom - top, depth), matrix * grid.rows + top
-        with loop(start, stop, at_once) as column:
-            columns, weights = smaller(at_once, stop - column), Columns(right.get(), *b_steps).after(column)
-            multiply(rows, weights, out + row * grid.columns + column, grid.columns, columns, tile)
-            then(row, rows.size, column, columns)
+        rows, weights = Rows(left.get(), offsets, bottom - top, depth), Columns(right.get(), *b_steps)
+        corner = matrix * grid.rows + top, start
+        compute_block(rows, weights.after(start), corner, stop - start, room, then, tile)

@@ -18,17 +18,20 @@ from tailrace.kernels.cpu.llvm import (
     iota,
     jit,
     loop,
+    runs_of,
     share,
     smaller,
     splat,
     tasks_for,
     variable,
+    where,
 )
-from tailrace.kernels.cpu.matmul.tiles import STREAMS
+from tailrace.kernels.cpu.llvm.bfloat import SIDE
+from tailrace.kernels.cpu.matmul.tiles import STREAMS, Tile
 from tailrace.kernels.cpu.runtime.blocks import aligned
 from tailrace.kernels.native import ALIGNMENT, Buffer, Device, Launch, Step, Storage
 from tailrace.registry import DType, Ints
-from tailrace.registry.dtypes import bfloat16, float32, int64, uint8, uint32
+from tailrace.registry.dtypes import bfloat16, float32, int64, uint8, uint16, uint32, widened
 from tailrace.registry.layout import Layout
 from tailrace.registry.sizes import ceil_div, same
 from tailrace.system import Lock
@@ -72,38 +75,53 @@ def _fits_bfloat16(x: np.ndarray) -> bool:
     return not np.bitwise_or.reduce(x.view(uint32), axis=None) & 0xFFFF
 
 
-def _empty(step: Step, shape: tuple[int, ...], x: np.ndarray, may_narrow: bool = True) -> np.ndarray:
+def _stored(x: np.ndarray, tile: Tile) -> DType:
     """Weights that were trained in bfloat16 lose nothing by going back to it, and stream twice as fast."""
-    dtype: DType = bfloat16 if may_narrow and seems_narrow(x) and _fits_bfloat16(x) else x.dtype
+    narrow = not tile.half and seems_narrow(x) and _fits_bfloat16(x)
+    return bfloat16 if narrow else packed_dtype(x.dtype, tile)
+
+
+def packed_dtype(dtype: DType, tile: Tile) -> DType:
+    return uint32 if tile.paired else tile.half or dtype
+
+
+def _empty(step: Step, shape: tuple[int, ...], dtype: DType) -> np.ndarray:
     pool = _pools.setdefault(step.device, _Pool())
     return pool.allocate(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
 
 
-def pack_columns(step: Step, x: np.ndarray) -> np.ndarray:
+def pack_columns(step: Step, x: np.ndarray, tile: Tile) -> np.ndarray:
     """[matrix, k, column] as [matrix, column, k]."""
-    packed = _empty(step, x.swapaxes(1, 2).shape, x)
-    packed[...] = x.swapaxes(1, 2)
+    packed = _empty(step, x.swapaxes(1, 2).shape, _stored(x, tile))
+    with np.errstate(over="ignore"):
+        packed[...] = x.swapaxes(1, 2)
     return packed
 
 
-def panels_shape(shape: Ints, width: int) -> Ints:
-    """[matrix, k, column] becomes [STREAMS, matrix, panel, k // STREAMS, width]."""
-    return STREAMS, shape[0], ceil_div(shape[2], width), ceil_div(shape[1], STREAMS), width
+def panels_shape(shape: Ints, tile: Tile) -> Ints:
+    """[matrix, k, column] becomes [stream, matrix, panel, k // streams, width], where a k may be a pair."""
+    matrices, depth, columns = shape
+    if tile.form == "amx":
+        return 1, matrices, ceil_div(columns, tile.width), ceil_div(depth, 2 * SIDE) * SIDE, tile.width
+    depth = ceil_div(depth, 2 * STREAMS if tile.paired else STREAMS)
+    return STREAMS, matrices, ceil_div(columns, tile.width), depth, tile.width
 
 
-def pack_panels(step: Step, x: np.ndarray, width: int, mixing: np.ndarray | None = None) -> np.ndarray:
+def pack_panels(step: Step, x: np.ndarray, tile: Tile, mixing: np.ndarray | None = None) -> np.ndarray:
     """With `mixing`, each of its rows gives a matrix: the sum of those in x, weighted by that row."""
-    shape = panels_shape((len(x if mixing is None else mixing), *x.shape[1:]), width)
-    packed = _empty(step, shape, x, may_narrow=mixing is None)
-    launch = packing(step, _buffer(x), _buffer(packed), None if mixing is None else _buffer(mixing))
+    shape = panels_shape((len(x if mixing is None else mixing), *x.shape[1:]), tile)
+    packed = _empty(step, shape, _stored(x, tile) if mixing is None else widened(x.dtype))
+    launch = packing(step, _buffer(x), _buffer(packed), tile, None if mixing is None else _buffer(mixing))
     step.device.load([launch])(step.device.workspace(), (), None)
     return packed
 
 
-def packing(step: Step, x: Buffer, packed: Buffer, mixing: Buffer | None = None) -> Launch:
-    code = _pack(width=packed.shape[-1], gathers=not same(x.strides[2], 1))
-    arguments: Any = x, packed, mixing, x.shape, packed.shape[1:3], x.strides, packed.strides
-    return Launch(code, arguments, {"tasks": tasks_for(step, packed.size, packed.shape[2])}, "")
+def packing(step: Step, x: Buffer, packed: Buffer, tile: Tile, mixing: Buffer | None = None) -> Launch:
+    streams, matrices, panels, depth, width = packed.shape
+    code = _pack(streams=streams, width=width, gathers=not same(x.strides[2], 1), half=tile.half)
+    counts = matrices, panels, depth * streams
+    arguments: Any = x, packed, mixing, x.shape, counts, x.strides, packed.strides
+    return Launch(code, arguments, {"tasks": tasks_for(step, packed.size, matrices * panels)}, "")
 
 
 def _buffer(x: np.ndarray) -> Buffer:
@@ -127,30 +145,40 @@ def _pack(
     x_strides: tuple[Value, ...],
     strides: tuple[Value, ...],
     *,
+    streams: int,
     width: int,
     gathers: bool,
+    half: DType | None,
 ) -> None:
-    (given, depth, columns), (matrices, panels) = shape, counts
+    """Whatever lies beyond the matrix is zero."""
+    (given, depth, columns), (matrices, panels, packed_depth) = shape, counts
 
     def load(matrix: Value, k: Value, column: Value) -> Value:
         row = x + matrix * x_strides[0] + k * x_strides[1] + column * x_strides[2]
-        mask = first(smaller(columns - column, width), width)
-        return row.gather(iota(width, int64) * x_strides[2], mask) if gathers else row.load(0, width, mask)
+        mask = first(where(k < depth, smaller(columns - column, width), 0), width)
+        found = row.gather(iota(width, int64) * x_strides[2], mask) if gathers else row.load(0, width, mask)
+        return found.astype(half) if half else found
 
-    start, stop = share(panels)
-    with (
-        loop(start, stop, PANELS) as left,
-        loop(0, depth, ROWS) as top,
-        loop(matrices) as matrix,
-        loop(left, smaller(left + PANELS, stop)) as panel,
-        loop(top, smaller(top + ROWS, depth)) as k,
-    ):
+    def element(matrix: Value, k: Value, column: Value) -> Value:
+        if packed.dtype == uint32:
+            low, high = (load(matrix, 2 * k + i, column).bitcast(uint16).astype(uint32) for i in (0, 1))
+            return low | high << 16
         if mixing is None:
-            values = load(matrix, k, panel * width)
-        else:
-            total = variable(splat(0, x.dtype, width))
-            with loop(given) as i:
-                total.set(fma(load(i, k, panel * width), mixing[matrix * given + i], total.get()))
-            values = total.get()
-        place = k % STREAMS * strides[0] + matrix * strides[1] + panel * strides[2] + k // STREAMS * width
-        packed[place] = values.astype(packed.dtype)
+            return load(matrix, k, column).astype(packed.dtype)
+        total = variable(splat(0, packed.dtype, width))
+        with loop(given) as i:
+            total.set(fma(load(i, k, column).astype(packed.dtype), mixing[matrix * given + i], total.get()))
+        return total.get()
+
+    # Matrices that are mixed read the same input, so one task makes a panel of them all.
+    together = 1 if mixing is None else matrices
+    with (
+        runs_of(*share(matrices // together * panels), panels) as (line, start, count),
+        loop(start, start + count, PANELS) as left,
+        loop(0, packed_depth, ROWS) as top,
+        loop(line, line + together) as matrix,
+        loop(left, smaller(left + PANELS, start + count)) as panel,
+        loop(top, smaller(top + ROWS, packed_depth)) as k,
+    ):
+        place = k % streams * strides[0] + matrix * strides[1] + panel * strides[2] + k // streams * width
+        packed[place] = element(matrix, k, panel * width)

@@ -96,6 +96,7 @@ def transform(
     patch: Patch,
     lanes: int,
     kept: tuple[Any, Any] | None = None,
+    read: Callable[[Value], Value] = lambda x: x,
 ) -> tuple[Value, Value]:
     """Applies `along` to each column, then to each row. Only the first `kept` rows and columns are stored.
 
@@ -105,7 +106,7 @@ def transform(
     height, width = patch.inputs
     between = Plane(stack(float32, patch.points * lanes), constant(width * lanes), constant(lanes))
     with loop(width) as j:
-        column = [source.at(n, j).load(0, lanes) for n in range(height)]
+        column = [read(source.at(n, j).load(0, lanes)) for n in range(height)]
         energy.add(functools.reduce(lambda total, x: fma(x, x, total), column[1:], column[0] * column[0]))
         for n, value in enumerate(along(column)):
             between.at(n, j)[0] = value

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
 
 from tailrace.kernels.cpu.llvm import (
     CACHE_LINE,
@@ -20,6 +20,7 @@ from tailrace.kernels.cpu.llvm import (
     larger,
     leave_if,
     loop,
+    otherwise,
     smaller,
     splat,
     stack,
@@ -29,11 +30,14 @@ from tailrace.kernels.cpu.llvm import (
     when,
     where,
 )
-from tailrace.registry.dtypes import int64, uint8
+from tailrace.kernels.cpu.llvm.bfloat import add_pairs
+from tailrace.registry import DType
+from tailrace.registry.dtypes import HALVES, float32, int64, uint8
 
 MOST_ROWS = 144  # of a block, which meets a panel a slab at a time, so that both stay in the cache
 SLAB_BYTES = 2048  # of each row
-COPIED_BYTES = 32 << 10  # of a panel that was not packed
+COPIED_BYTES = 32 << 10  # of a panel that was not packed, or is widened
+TILES_IN_PLACE = 2  # up to this many widen packed halves for themselves. More share a widened copy
 CACHED_ELEMENTS = 512 << 10  # of a matrix that is not packed. A larger one is read ...
 ROWS_IN_STEP = 8  # ... along this many of its rows at once
 SHORT_TILES = (4, 2)  # the heights that finish a block
@@ -48,16 +52,31 @@ class Tile(NamedTuple):
     - "panels" is [k % STREAMS, column // width, k // STREAMS, width]. A row has `vectors` of sums.
     - "rows" is [k, column], with any pitch. Panels are copied out of it as they are needed.
     - "columns" is [column, k], with any pitch. Each of `vectors` columns has a vector of partial sums.
+    - "pairs" is like "panels", with two neighbouring k of bfloat16 in each element.
+    - "amx" is [column // width, k, width], also of pairs. It is for amx.py.
     """
 
-    form: Literal["panels", "rows", "columns"]
+    form: Literal["panels", "rows", "columns", "pairs", "amx"]
     height: int
     vectors: int
     lanes: int
+    half: DType | None = None  # to which the operands are rounded
 
     @property
     def width(self) -> int:
         return self.vectors if self.form == "columns" else self.vectors * self.lanes
+
+    @property
+    def paired(self) -> bool:
+        return self.form in ("pairs", "amx")
+
+    def operand(self, x: Value) -> Value:
+        """Rounded, and then as wide as the sums."""
+        return _widened(x.astype(self.half) if self.half else x)
+
+
+def _widened(x: Value) -> Value:
+    return x.astype(float32) if x.dtype in HALVES else x
 
 
 class Rows(NamedTuple):
@@ -91,19 +110,46 @@ def multiply(a: Rows, b: Columns, c: Pointer, c_pitch: Value, columns: Value, ti
 def _by_panels(a: Rows, b: Columns, c: Pointer, c_pitch: Value, columns: Value, tile: Tile) -> None:
     width = tile.width
     spare = stack(c.dtype, MOST_ROWS * width)  # takes the sums of a last panel that is not full
-    slabs = _packed_slabs if tile.form == "panels" else _loose_slabs
+    slabs = _loose_slabs if tile.form == "rows" else _packed_slabs
     with slabs(a, b, columns, tile) as (column, k, depth, *panel):
         rows = a._replace(base=a.base + k, depth=depth)
         full = column + width <= columns
-        _sweep(*rows, *panel, either(full, c + column, spare), where(full, c_pitch, width), k > 0, tile=tile)
+        sums = either(full, c + column, spare), where(full, c_pitch, width), k > 0
+        if panel[0].dtype in HALVES:
+            with when(_widens(a, tile)):
+                _sweep(*rows, *panel, _widened_slab(*panel, depth, tile), *sums, tile=tile)
+            with otherwise():
+                _sweep(*rows, *panel, None, *sums, tile=tile)
+        else:
+            _sweep(*rows, *panel, None, *sums, tile=tile)
     left = columns % width
     with loop(where(left > 0, a.size, 0)) as i:
         copy_bytes(c + i * c_pitch + (columns - left), spare + i * width, left * c.dtype.itemsize)
 
 
+def _widens(a: Rows, tile: Tile) -> Value:
+    return a.size > TILES_IN_PLACE * tile.height
+
+
+def _copied_depth(dtype: DType, tile: Tile) -> int:
+    return min(SLAB_BYTES, COPIED_BYTES // tile.width) // dtype.itemsize // STREAMS * STREAMS
+
+
+def _widened_slab(panel: Pointer, k_step: Value, depth: Value, tile: Tile) -> Pointer:
+    """As [k, width]. Streams are equally long, so each has a row for the last few k."""
+    copy = stack(float32, _copied_depth(float32, tile) * tile.width)
+    with loop((depth + (STREAMS - 1)) // STREAMS) as i:
+        for stream, at in itertools.product(range(STREAMS), _starts(tile)):
+            halves = panel.load(stream * k_step + i * tile.width + at, tile.lanes)
+            copy[(i * STREAMS + stream) * tile.width + at] = _widened(halves)
+    return copy
+
+
 @contextlib.contextmanager
 def _packed_slabs(a: Rows, b: Columns, columns: Value, tile: Tile) -> Iterator[Slab]:
-    deepest = SLAB_BYTES // a.base.dtype.itemsize
+    deepest: Any = SLAB_BYTES // a.base.dtype.itemsize
+    if b.base.dtype in HALVES:
+        deepest = where(_widens(a, tile), _copied_depth(float32, tile), deepest)
     slabs = (a.depth + (deepest - 1)) // deepest
     slab = (a.depth + slabs * STREAMS - 1) // (slabs * STREAMS) * STREAMS
     with loop(0, columns, tile.width) as column, loop(0, a.depth, slab) as k:
@@ -119,18 +165,24 @@ def _packed_slabs(a: Rows, b: Columns, columns: Value, tile: Tile) -> Iterator[S
 @contextlib.contextmanager
 def _loose_slabs(a: Rows, b: Columns, columns: Value, tile: Tile) -> Iterator[Slab]:
     """A full panel is read where it lies if few tiles will read it, and then along a few rows at a time."""
-    deepest = min(SLAB_BYTES, COPIED_BYTES // tile.width) // b.base.dtype.itemsize
-    copy, few = stack(b.base.dtype, deepest * tile.width), a.size <= 4 * tile.height
+    deepest = _copied_depth(a.base.dtype, tile)
+    copy, few = stack(a.base.dtype, deepest * tile.width), a.size <= 4 * tile.height
     slab = where(few & (a.depth * b.k_step > CACHED_ELEMENTS), ROWS_IN_STEP, deepest)
     with loop(0, a.depth, slab) as k, loop(0, columns, tile.width) as column:
         panel, depth, left = b.after(column).base + k * b.k_step, smaller(slab, a.depth - k), columns - column
-        in_place = few & (left >= tile.width)
-        with when(~in_place):
-            masks = [first(smaller(larger(left - at, 0), tile.lanes), tile.lanes) for at in _starts(tile)]
+
+        def copy_rows(masks: Sequence[Value | None]) -> None:
             with loop(depth) as i:
                 for at, mask in zip(_starts(tile), masks):
-                    copy[i * tile.width + at] = panel.load(i * b.k_step + at, tile.lanes, mask)
-        yield column, k, depth, either(in_place, panel, copy), where(in_place, b.k_step, tile.width)
+                    copy[i * tile.width + at] = tile.operand(panel.load(i * b.k_step + at, tile.lanes, mask))
+
+        in_place = few & (left >= tile.width) & (tile.half is None and b.base.dtype == copy.dtype)
+        with when(left < tile.width):
+            copy_rows([first(smaller(larger(left - at, 0), tile.lanes), tile.lanes) for at in _starts(tile)])
+        with otherwise(), when(~in_place):
+            copy_rows([None] * tile.vectors)
+        slab_at = either(in_place, panel.cast(copy.dtype), copy)
+        yield column, k, depth, slab_at, where(in_place, b.k_step, tile.width)
 
 
 @subroutine
@@ -141,14 +193,15 @@ def _sweep(
     depth: Value,
     panel: Pointer,
     k_step: Value,
+    copy: Pointer | None,
     c: Pointer,
     c_pitch: Value,
     resume: Value,
     *,
     tile: Tile,
 ) -> None:
-    """All rows by one panel. The inner loop is not unrolled, since LLVM would then spill the sums."""
-    packed, line = tile.form == "panels", tile.width * panel.dtype.itemsize
+    """All rows by one panel, or by its widened `copy`. Unrolling the inner loop would spill the sums."""
+    packed, line = tile.form != "rows", tile.width * panel.dtype.itemsize
     hops = stack(int64, STREAMS)  # from one row of a packed panel to the next
     for step in range(STREAMS):
         hops[step] = k_step if step < STREAMS - 1 else tile.width - step * k_step
@@ -161,8 +214,9 @@ def _sweep(
                 total.set(place.load(0, tile.lanes))
         rows, weights = [a + offsets[i] for i in picked], variable(panel)
         with loop(depth) as k:
-            right = [weights.get().load(at, tile.lanes).astype(c.dtype) for at in _starts(tile)]
-            _accumulate(sums, (row[k] for row in rows), right)
+            source = weights.get() if copy is None else copy + k * tile.width
+            right = [_widened(source.load(at, tile.lanes)) for at in _starts(tile)]
+            _accumulate(sums, (row[k] for row in rows), right, add_pairs if tile.paired else fma)
             if len(rows) == tile.height and tile.vectors > 1:
                 rows[-1].prefetch(depth + k * tile.height)  # the next tile's rows, if they are dense
             if packed:
@@ -198,11 +252,13 @@ def _clamped(start: Value, count: int, stop: Value, step: Value | int = 1) -> li
     return [start, *(smaller(start + i * step, stop - 1) for i in range(1, count))]
 
 
-def _accumulate(sums: Sequence[Variable], left: Iterator[Value], right: Sequence[Value]) -> None:
+def _accumulate(
+    sums: Sequence[Variable], left: Iterator[Value], right: Sequence[Value], add: Callable[..., Value] = fma
+) -> None:
     totals = iter(sums)
     for x in left:
         for y, total in zip(right, totals):
-            total.set(fma(x, y, total.get()))
+            total.set(add(x, y, total.get()))
 
 
 class _Lookahead:
@@ -236,7 +292,7 @@ def _by_columns(a: Rows, b: Columns, c: Pointer, c_pitch: Value, columns: Value,
             rows = [a.base + a.offsets[i] for i in down]
             sums = [variable(splat(0, c.dtype, tile.lanes)) for _ in range(tile.height * tile.width)]
             for k, mask in vectors(0, a.depth, tile.lanes):
-                right = [place.load(k, tile.lanes, mask).astype(c.dtype) for place in weights]
+                right = [tile.operand(place.load(k, tile.lanes, mask)) for place in weights]
                 _accumulate(sums, (row.load(k, tile.lanes, mask) for row in rows), right)
                 if tile.width > 1:
                     lookahead.fetch([place + k for place in weights])

@@ -5,22 +5,23 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tailrace.kernels.cpu.geometry import with_dense_rows
-from tailrace.kernels.cpu.llvm import REGISTERS, lanes
-from tailrace.kernels.cpu.matmul.halves import widen
+from tailrace.kernels.cpu.llvm import REGISTERS, bfloat, lanes
 from tailrace.kernels.cpu.matmul.packing import (
     pack_columns,
     pack_panels,
+    packed_dtype,
     packing,
     panels_shape,
     seems_narrow,
 )
 from tailrace.kernels.cpu.matmul.tiles import MOST_ROWS, Tile
 from tailrace.kernels.native import Buffer, Step
+from tailrace.kernels.native.precision import operand_dtype
 from tailrace.registry import DType, Ints
-from tailrace.registry.dtypes import widened
+from tailrace.registry.dtypes import HALVES, bfloat16, widened
 from tailrace.registry.layout import Layout
 from tailrace.registry.sizes import hint, same
 
@@ -30,6 +31,9 @@ WORTH_COMPILING = 0.85  # the share of the usual tile's time below which another
 FMAS_PER_CYCLE = 2
 CYCLES_TO_FOLD = 2.5  # the partial sums of one result, and to store it
 TYPICAL_DEPTH = 64
+AMX_PRODUCTS_PER_CYCLE = 256  # half of its peak, which needs both operands in the first cache
+CYCLES_TO_FINISH = 0.3  # a sum, beside which AMX is not slow
+LEAST_PAIRED = 16  # depth and columns, and the rows for which it pays to pair weights in each run
 # A transposed constant this large and this wide is likely an embedding, which a gather reads as it is.
 BYTES_READ_IN_PLACE = 16 << 20
 COLUMNS_PER_DEPTH = 8
@@ -53,8 +57,10 @@ class Weights(NamedTuple):
 def cycles_per_row(tile: Tile, depth: int, columns: int) -> float:
     """An estimate, for data that is in the cache."""
     padded = -(-columns // tile.width) * tile.width
+    if tile.form == "amx":
+        return padded * (max(depth, tile.width) / AMX_PRODUCTS_PER_CYCLE + CYCLES_TO_FINISH)
     sums, loads = tile.height * tile.vectors, tile.height + tile.vectors
-    each = max(sums, loads) / sums / FMAS_PER_CYCLE
+    each = max(sums, loads) / sums / FMAS_PER_CYCLE / (2 if tile.paired else 1)
     if tile.form == "columns":
         return padded * (-(-depth // tile.lanes) * each + CYCLES_TO_FOLD)
     return padded / tile.lanes * (depth * each + 1)
@@ -86,27 +92,60 @@ def _candidates(dtype: DType, few_rows: bool, depth: int, columns: int) -> tuple
     return along if best.form == "columns" else best, along
 
 
-def arrange(step: Step, b: Buffer, rows: int, depth_axes: int = 1) -> Weights:
+def half_of(step: Step, *operands: Buffer) -> DType | None:
+    """The half to which a product rounds these operands, if it does."""
+    dtype = operand_dtype(step, *operands)
+    return dtype if dtype in HALVES else None
+
+
+def pairs_form(half: DType | None) -> Literal["amx", "pairs"] | None:
+    """How this processor multiplies such halves without widening them, if it can."""
+    if half != bfloat16:
+        return None
+    return "amx" if bfloat.has_tiles() else "pairs" if bfloat.has_quick_pairs() else None
+
+
+def _paired_tile(usual: Tile, depth: int, columns: int) -> Tile | None:
+    if min(depth, columns) < LEAST_PAIRED or not (form := pairs_form(usual.half)):
+        return None
+    if form == "amx":
+        return Tile(form, 2 * bfloat.SIDE, 2, bfloat.SIDE, usual.half)
+    return panel_tile(widened(bfloat16), columns)._replace(form=form, lanes=bfloat.SIDE, half=usual.half)
+
+
+def arrange(
+    step: Step, b: Buffer, rows: int, depth_axes: int = 1, half: DType | None = None, may_copy: bool = True
+) -> Weights:
     """`b` is [*batch, *depth, columns], and each of its matrices will meet this many rows.
 
-    The rows never decide how a constant is packed, so a session holds one copy of it.
+    The rows never decide how a constant is packed, so a session holds one copy of it. Unless it `may_copy`,
+    any other matrix is read where it lies, if its rows or its columns are dense.
     """
     *batch, columns = b.shape
     batch, depth = batch[:-depth_axes], math.prod(batch[-depth_axes:])
-    best, along = _candidates(widened(b.dtype), hint(rows) <= 2, hint(depth), hint(columns))
+    tiles = _candidates(widened(b.dtype), hint(rows) <= 2, hint(depth), hint(columns))
+    best, along = (tile._replace(half=half) for tile in tiles)
+    paired = _paired_tile(best, hint(depth), hint(columns))
     transposed = depth_axes == 1 and same(b.strides[-2], 1) and not same(b.strides[-1], 1)
     large = hint(depth * columns) * b.dtype.itemsize >= BYTES_READ_IN_PLACE
     embedding = transposed and large and hint(columns) >= COLUMNS_PER_DEPTH * hint(depth)
     constant = _distinct(b, tuple(batch)).constant
+    if constant and (paired or (half and half != b.dtype)):
+        return _packed(step, b, tuple(batch), depth, paired or best)
     if constant and (not embedding or seems_narrow(b.storage.host)):
         return _packed(step, b, tuple(batch), depth, along if embedding else best)
-    if best.form == "columns" or (transposed and (constant or hint(rows) <= 2 * along.height)):
+    if paired and may_copy and hint(rows) >= LEAST_PAIRED:
+        return _packed_each_run(step, _reshaped(step, b, (*batch, depth, columns)), paired)
+    if best.form == "columns" or (
+        transposed and (constant or not may_copy or hint(rows) <= 2 * along.height)
+    ):
         last = len(b.shape) - 1
         b = b.at(b.layout.transpose([*range(len(batch)), last, *range(len(batch), last)]))
         b = _reshaped(step, b, (*batch, columns, depth))
         return Weights(b, along, (b.strides[-2], 1))
-    b = widen(step, _reshaped(step, b, (*batch, depth, columns)))
-    if hint(rows) > MOST_ROWS and hint(depth * columns) * b.dtype.itemsize >= BYTES_PACKED_EACH_RUN:
+    b = _reshaped(step, b, (*batch, depth, columns))
+    worthwhile = hint(rows) > MOST_ROWS and hint(depth * columns) * b.dtype.itemsize >= BYTES_PACKED_EACH_RUN
+    if may_copy and worthwhile:
         return _packed_each_run(step, b, best)
     return Weights(b, best._replace(form="rows"), (1, b.strides[-2]))
 
@@ -135,18 +174,19 @@ def _repeated(weights: Weights, distinct: Ints, batch: Ints) -> Weights:
 def _packed(step: Step, b: Buffer, batch: Ints, depth: int, tile: Tile) -> Weights:
     source, shape = _distinct(b, batch), (-1, depth, b.shape[-1])
     if tile.form == "columns":
-        packed = step.packed(source, "columns", lambda x: pack_columns(step, x.reshape(shape)))
+        packed = step.packed(
+            source, ("columns", tile.half), lambda x: pack_columns(step, x.reshape(shape), tile)
+        )
         return _repeated(Weights(packed, tile, (depth, 1)), source.shape, batch)
-    packed = step.packed(
-        source, ("panels", tile.width), lambda x: pack_panels(step, x.reshape(shape), tile.width)
-    )
+    key = tile.form, tile.width, tile.half
+    packed = step.packed(source, key, lambda x: pack_panels(step, x.reshape(shape), tile))
     return _repeated(Weights.in_panels(packed, tile), source.shape, batch)
 
 
 def _packed_each_run(step: Step, b: Buffer, tile: Tile) -> Weights:
     source = _distinct(b, b.shape[:-2])
     matrices = _reshaped(step, source, (math.prod(source.shape[:-2]), *b.shape[-2:]))
-    packed = step.scratch(b.dtype, panels_shape(matrices.shape, tile.width))
-    launch = packing(step, matrices, packed)
+    packed = step.scratch(packed_dtype(b.dtype, tile), panels_shape(matrices.shape, tile))
+    launch = packing(step, matrices, packed, tile)
     step.launch(launch.code, *launch.arguments, **launch.options)
     return _repeated(Weights.in_panels(packed, tile), source.shape, b.shape[:-2])

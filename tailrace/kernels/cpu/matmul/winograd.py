@@ -5,6 +5,8 @@ channels mix in a plain matrix product, and the patch of output is interpolated 
 Taps in depth count as more channels. Rounding errors are a few times those of the direct sum, but
 they spread over the whole patch. So a pixel is summed directly instead if it is far smaller than the points
 that it came from, as it is beside a huge input, or if those are not finite.
+
+Halves would not bear the transforms, so operands are rounded before them, and the points are float32.
 """
 
 from __future__ import annotations
@@ -17,10 +19,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tailrace.kernels.cpu.fusion import finishing
 from tailrace.kernels.cpu.geometry import Axis
 from tailrace.kernels.cpu.llvm import (
-    CACHE_LINE,
     Callback,
     Pointer,
     Value,
@@ -38,6 +38,7 @@ from tailrace.kernels.cpu.llvm import (
     worker,
     workers_for,
 )
+from tailrace.kernels.cpu.matmul.blocks import ending, skewed
 from tailrace.kernels.cpu.matmul.grid import Costs, Grid, cut
 from tailrace.kernels.cpu.matmul.packing import pack_panels
 from tailrace.kernels.cpu.matmul.patches import POINTS, Patch, Plane, clears, collect, spread, transform
@@ -45,7 +46,8 @@ from tailrace.kernels.cpu.matmul.tiles import MOST_ROWS, Columns, Rows, Tile, mu
 from tailrace.kernels.cpu.matmul.weights import Weights, cycles_per_row, panel_tile
 from tailrace.kernels.native import Buffer, Step
 from tailrace.kernels.native.formula import Fusion
-from tailrace.registry.dtypes import float32, int64
+from tailrace.registry import DType
+from tailrace.registry.dtypes import float32, int64, widened
 from tailrace.registry.sizes import ceil_div, hint
 
 LEAST_CHANNELS = 8
@@ -83,7 +85,9 @@ def _costs(patch: Patch, depth: int, channels: int, outputs: int) -> Costs:
 def choose_patch(x: Buffer, filter: Buffer, axes: Sequence[Axis]) -> Patch | None:
     """By the cost for one image, so that the size of a batch changes neither the weights nor the answers."""
     *taps, channels, outputs = filter.shape
-    if not (filter.constant and filter.dtype == float32 and channels == x.shape[4] >= LEAST_CHANNELS):
+    if not (
+        filter.constant and widened(filter.dtype) == float32 and channels == x.shape[4] >= LEAST_CHANNELS
+    ):
         return None
     tile = panel_tile(float32, outputs)
     axes = [axis._replace(size=hint(axis.size)) for axis in axes]
@@ -106,15 +110,15 @@ def launch(
     step: Step,
     x: Buffer,
     filter: Buffer,
-    out: Buffer,
     axes: Sequence[Axis],
     patch: Patch,
+    half: DType | None,
     epilogue: Fusion | None,
 ) -> None:
     taps, _, _, channels, outputs = filter.shape
-    tile = panel_tile(float32, outputs)
-    pack = functools.partial(_transformed, step, patch, tile.width)
-    weights = Weights.in_panels(step.packed(filter, (patch, tile.width), pack), tile)
+    tile = panel_tile(float32, outputs)._replace(half=half)
+    pack = functools.partial(_transformed, step, patch, tile)
+    weights = Weights.in_panels(step.packed(filter, (patch, tile), pack), tile)
 
     planes = min(PLANES, hint(axes[0].size)) if taps > 1 else 1
     most_rows = min(MOST_ROWS, max(LEAST_ROWS, CACHED_ELEMENTS // (patch.points * channels)))
@@ -129,27 +133,23 @@ def launch(
     panels = max(1, CACHED_ELEMENTS // (patch.points * hint(grid.most_rows) * planes * tile.width))
     at_once = min(panels, -(-outputs // tile.width)) * tile.width
     inputs, products = (
-        _skewed(grid.most_rows * (planes + taps - 1) * channels),
-        _skewed(grid.most_rows * planes * at_once),
+        skewed(grid.most_rows * (planes + taps - 1) * channels, float32),
+        skewed(grid.most_rows * planes * at_once, float32),
     )
-    room = patch.points * (inputs + products + _skewed(channels))
+    room = patch.points * (inputs + products + skewed(channels, float32))
     scratch = step.scratch(float32, (workers_for(step, tasks), room))
     sizes = Sizes(channels, x.strides[0], planes, at_once, inputs, products, weights.buffer.strides[0], room)
-    operands = x, step.dense(filter), weights.buffer, out, scratch, grid, *axes, sizes, weights.steps
+    out, then = ending(step, epilogue, tile)
+    sums = out or step.scratch(float32, step.outputs[0].shape)
+    operands = x, step.dense(filter), weights.buffer, sums, scratch, grid, *axes, sizes, weights.steps
     code = _winograd(patch=patch, tile=tile, lanes=lanes_within(float32, channels))
-    step.launch(code, *operands, *finishing(step, epilogue), tasks=tasks)
+    step.launch(code, *operands, *then, tasks=tasks)
 
 
-def _skewed(elements: int) -> int:
-    """An odd number of cache lines, so that the arrays of the points fall in different sets of the cache."""
-    line = CACHE_LINE // float32.itemsize
-    return (ceil_div(elements, line) // 2 * 2 + 1) * line
-
-
-def _transformed(step: Step, patch: Patch, width: int, filter: np.ndarray) -> np.ndarray:
+def _transformed(step: Step, patch: Patch, tile: Tile, filter: np.ndarray) -> np.ndarray:
     """Panels of a matrix for each point."""
     taps = filter.transpose(1, 2, 0, 3, 4).reshape(math.prod(filter.shape[1:3]), -1, filter.shape[4])
-    return pack_panels(step, taps, width, patch.filter_matrix)
+    return pack_panels(step, taps, tile, patch.filter_matrix)
 
 
 @jit
@@ -165,7 +165,7 @@ def _winograd(
     across: tuple[Value, ...],
     numbers: tuple[Value, ...],
     weight_steps: tuple[Value, ...],
-    then: Callback | None,
+    then: Callback,
     *,
     patch: Patch,
     tile: Tile,
@@ -180,7 +180,7 @@ def _winograd(
     with grid.blocks() as (layer, top, bottom, start, stop):
         planes = smaller(sizes.planes, axes[0].size - layer * sizes.planes)
         block, read = (
-            _Block(x, filter, axes, patch, sizes, grid.columns, top, bottom, layer * sizes.planes),
+            _Block(x, filter, axes, patch, tile, sizes, grid.columns, top, bottom, layer * sizes.planes),
             planes + axes[0].taps - 1,
         )
         _spread_block(inputs, padded, block, read, lanes)
@@ -202,6 +202,7 @@ class _Block(NamedTuple):
     filter: Pointer
     axes: tuple[Axis, Axis, Axis]
     patch: Patch
+    tile: Tile
     sizes: Sizes
     outputs: Value
     top: Value  # the first patch
@@ -231,7 +232,9 @@ def _spread_block(inputs: Pointer, padded: Pointer, block: _Block, planes: Value
         with covering(sizes.channels, lanes) as at:
             target = inputs + (row + i * planes) * sizes.channels + at
             points = Plane(target, patch.inputs[1] * sizes.input_step, sizes.input_step)
-            transform(spread, window._replace(base=window.base + at), points, patch, lanes)
+            transform(
+                spread, window._replace(base=window.base + at), points, patch, lanes, read=block.tile.operand
+            )
 
 
 def _window(
@@ -241,11 +244,11 @@ def _window(
     (depth, height, width), (tall, wide), channels = block.axes, block.patch.inputs, block.sizes.channels
     z, y, x = (at - axis.before for at, axis in zip(corner, block.axes))
     source = Plane(block.pixel(image, z, y, x), height.apart, width.apart)
-    copy = Plane(padded, wide * channels, channels)
+    copy = Plane(padded.cast(block.x.dtype), wide * channels, channels)
     found = [variable(part) for part in source]
     with when(~depth.holds(z) | (y < 0) | (x < 0) | (y + tall > height.extent) | (x + wide > width.extent)):
         with loop(tall) as i, loop(wide) as j, covering(channels, lanes) as at:
-            values = variable(splat(0, float32, lanes))
+            values = variable(splat(0, block.x.dtype, lanes))
             with when(depth.holds(z) & height.holds(y + i) & width.holds(x + j)):
                 values.set(source.at(i, j).load(at, lanes))
             copy.at(i, j)[at] = values.get()
@@ -260,7 +263,7 @@ def _collect_block(
     block: _Block,
     planes: Value,
     span: tuple[Value, Value],
-    then: Callback | None,
+    then: Callback,
     lanes: int,
 ) -> None:
     (depth, height, width), (column, columns) = block.axes, span
@@ -283,9 +286,9 @@ def _collect_block(
                 place, result = (z, y + down, left + i * patch.width + across), target.at(down, across)
                 with when(~clears(result.load(0, lanes), floor)):
                     result[0] = _direct_sum(block, image, place, column + at, lanes, floor < math.inf)
-        if then:
-            with loop(lines) as i:
-                then(pixel + i * width.size, pixels, column, columns)
+        with loop(lines) as i:
+            first = pixel + i * width.size
+            then(first, pixels, column, columns, (out + first * outputs + column).address, outputs)
 
 
 def _direct_sum(
@@ -293,15 +296,15 @@ def _direct_sum(
 ) -> Value:
     """Zeros are skipped if the weights are surely `finite`, since most such pixels have nothing else."""
     (depth, height, width), channels = block.axes, block.sizes.channels
-    total = variable(splat(0, float32, lanes))
+    total, operand = variable(splat(0, float32, lanes)), block.tile.operand
     with loop(depth.taps * height.taps * width.taps) as tap:
         taps = tap // width.taps // height.taps, tap // width.taps % height.taps, tap % width.taps
         z, y, x = map(Axis.place, block.axes, place, taps)
         with when(depth.holds(z) & height.holds(y) & width.holds(x)):
             pixel, matters = block.pixel(image, z, y, x), variable(~finite)
             with covering(channels, LEAST_CHANNELS) as at:
-                matters.set(matters.get() | (pixel.load(at, LEAST_CHANNELS) != 0).any())
+                matters.set(matters.get() | (operand(pixel.load(at, LEAST_CHANNELS)) != 0).any())
             with when(matters.get()), loop(channels) as channel:
                 weights = block.filter.load((tap * channels + channel) * block.outputs + column, lanes)
-                total.set(fma(pixel[channel], weights, total.get()))
+                total.set(fma(operand(pixel[channel]), operand(weights), total.get()))
     return total.get()
