@@ -17,8 +17,9 @@ from tailrace.kernels.cpu.runtime import blocks
 from tailrace.kernels.cpu.runtime.workspace import CpuWorkspace
 from tailrace.kernels.native import Buffer, Item, Program, Step
 from tailrace.registry import Array
+from tailrace.registry.dtypes import bfloat16
 from tailrace.registry.errors import LimitError
-from tailrace.system import no_fork, usable_cores
+from tailrace.system import cached_property, no_fork, usable_cores
 
 if TYPE_CHECKING:
     from tailrace.kernels.native.formula import Fusion
@@ -40,12 +41,6 @@ class CpuDevice:
     def __reduce__(self) -> tuple[Any, ...]:
         return CpuDevice, (self.threads, self.precision)
 
-    @property
-    def narrow_activations(self) -> bool:
-        """Only a processor that multiplies halves gains by them. Any other would widen them again."""
-        bfloat = _module("llvm.bfloat")
-        return self.precision == "bfloat16" and (bfloat.has_tiles() or bfloat.has_quick_pairs())
-
     def bucket(self, size: int) -> tuple[int, int, int]:
         """They are wide, since only the choice of code does not follow the exact size."""
         most = max(FIRST_BUCKET, 1 << ((size - 1).bit_length() + 1 & -2))
@@ -54,6 +49,11 @@ class CpuDevice:
     def enable_native(self) -> None:
         """Registers the native kernels."""
         _import_kernels()
+
+    @cached_property
+    def narrow_activations(self) -> bool:
+        """Only a processor that multiplies halves gains by them. Any other would widen them again."""
+        return self.precision == "bfloat16" and _module("matmul.weights").pairs_form(bfloat16) is not None
 
     def holds(self, value: Any) -> bool:
         return isinstance(value, np.ndarray)

@@ -117,7 +117,10 @@ class Device(Protocol):
     xp: Any  # NumPy or CuPy
     threads: int
     precision: str  # see precision.py
-    narrow_activations: bool  # whether it gains by keeping halves between products that round to them
+
+    @property
+    def narrow_activations(self) -> bool:
+        """Whether it gains by keeping halves between products that round to them."""
 
     def bucket(self, size: int) -> tuple[int, int, int]:
         """The sizes that share a plan with this one, which is above 1: least, most and step."""

@@ -111,17 +111,17 @@ def _by_panels(a: Rows, b: Columns, c: Pointer, c_pitch: Value, columns: Value, 
     width = tile.width
     spare = stack(c.dtype, MOST_ROWS * width)  # takes the sums of a last panel that is not full
     slabs = _loose_slabs if tile.form == "rows" else _packed_slabs
-    with slabs(a, b, columns, tile) as (column, k, depth, *panel):
+    with slabs(a, b, columns, tile) as (column, k, depth, panel, k_step):
         rows = a._replace(base=a.base + k, depth=depth)
         full = column + width <= columns
         sums = either(full, c + column, spare), where(full, c_pitch, width), k > 0
-        if panel[0].dtype in HALVES:
+        if panel.dtype in HALVES:
             with when(_widens(a, tile)):
-                _sweep(*rows, *panel, _widened_slab(*panel, depth, tile), *sums, tile=tile)
+                _sweep(*rows, panel, k_step, _widened_slab(panel, k_step, depth, tile), *sums, tile=tile)
             with otherwise():
-                _sweep(*rows, *panel, None, *sums, tile=tile)
+                _sweep(*rows, panel, k_step, None, *sums, tile=tile)
         else:
-            _sweep(*rows, *panel, None, *sums, tile=tile)
+            _sweep(*rows, panel, k_step, None, *sums, tile=tile)
     left = columns % width
     with loop(where(left > 0, a.size, 0)) as i:
         copy_bytes(c + i * c_pitch + (columns - left), spare + i * width, left * c.dtype.itemsize)
