@@ -1,6 +1,6 @@
 """Exports further models, records TensorFlow's answers, and checks tailrace against them.
 
-    python more.py [NAME...] [--into DIR] [--bench]
+    python more.py [NAME...] [--into DIR]
 
 Run it in the "transformers" environment of get.py, with tailrace installed. Weights are seeded and
 sizes are modest: these models are here for the shapes of their graphs. DIR becomes a corpus of its
@@ -443,7 +443,8 @@ def record(name: str, folder: Path) -> None:
     outputs = sorted(saved.meta_graphs[0].signature_def["serving_default"].outputs)
     entry = {"name": name, "format": "savedmodel", "signature": "serving_default", "rtol": 1e-3, "atol": 1e-3}
     entry |= {"feeds": {key: key for key in feeds}, "fetches": outputs}
-    answers = check.tensorflow_(entry, folder, argparse.Namespace())(feeds)
+    case = check.Case(name, folder, list(feeds), outputs, list(feeds.values()), signature=entry["signature"])
+    answers = check.runtimes.tensorflow(case.model, case.example)(*case.example)
     for file, arrays in (("feeds", feeds), ("expected", {str(i): x for i, x in enumerate(answers)})):
         np.savez(folder / file, **{k: x.astype("S") if x.dtype == object else x for k, x in arrays.items()})
     (folder / "entry.json").write_text(json.dumps(entry))

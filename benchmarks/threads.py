@@ -1,6 +1,6 @@
 """Sends a serving model's traffic to one session from several threads at once, and counts the answers.
 
-    python threads.py [NAME]... [--models DIR] [--clients 1 8] [--seconds 2]
+    python threads.py [NAME]... [--clients 1 8] [--seconds 2]
 
 The session has one thread for each request. Every answer is compared with the one that a lone client got.
 """
@@ -10,12 +10,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import cycle, islice
-from pathlib import Path
 
 import numpy as np
-from race import arrays
-
-import tailrace as tr
+import runtimes
+from cases import served_models
 
 
 def client(call, requests, end, number):
@@ -29,16 +27,13 @@ def client(call, requests, end, number):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="NAME", default=["dcn_example"])
-    parser.add_argument("--models", type=Path, metavar="DIR", default="~/.cache/tailrace-serving")
     parser.add_argument("--clients", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--seconds", type=float, default=2)
     args = parser.parse_args()
+    cases = {case.name: case for case in served_models()}
     for name in args.names:
-        folder, grouped = args.models.expanduser() / name, {}
-        for key, x in arrays(folder / "traffic.npz").items():
-            grouped.setdefault(key.split("/")[0], []).append(x)
-        names = (list(arrays(folder / file)) for file in ("feeds.npz", "expected.npz"))
-        call, requests = tr.Session(tr.load(folder), threads=1).function(*names), list(grouped.values())
+        case = cases[name]
+        call, requests = runtimes.tailrace(case.model, case.example), list(case.traffic())
         wanted, rates = [call(*request) for request in requests], []
         for clients in args.clients:
             work = partial(client, call, requests, time.perf_counter() + args.seconds)
