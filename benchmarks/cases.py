@@ -35,6 +35,7 @@ class Case:
     threads: int | None = None
     rtol: float = 1e-4
     atol: float = 1e-5
+    ranked: tuple[str, ...] = ()  # the float outputs that change places with their scores, as ids do
 
     @property
     def model(self) -> dict[str, Any]:
@@ -45,10 +46,10 @@ class Case:
     def check(self, answer: Arrays, wanted: Arrays, swapped: float = 0) -> None:
         for name, got, want in zip(self.outputs, answer, wanted, strict=True):
             assert (got.dtype, got.shape) == (want.dtype, want.shape), f"{name} is {got.dtype}{got.shape}"
-            if want.dtype.kind == "f":
-                np.testing.assert_allclose(got, want, self.rtol, self.atol, err_msg=name)
-            else:
-                assert np.sum(got != want) <= swapped * want.size, f"{name} differs"
+            floats = want.dtype.kind == "f"
+            wrong = np.sum(~np.isclose(got, want, self.rtol, self.atol, True) if floats else got != want)
+            allowed = swapped * want.size * (name in self.ranked or not floats)
+            assert wrong <= allowed, f"{name} differs in {wrong} of {want.size} places"
 
 
 def arrays(path: Path) -> dict[str, np.ndarray]:
@@ -112,7 +113,8 @@ def changing_shapes() -> Iterator[Case]:
     requests = {"keras_bilstm_gru": token_rows, "minilm": token_rows, "ssdlite_person": photo}
     for case in real_models():
         if case.name in requests:
-            yield replace(case, traffic=partial(drawn, requests[case.name], case.example))
+            traffic = partial(drawn, requests[case.name], case.example)
+            yield replace(case, traffic=traffic, ranked=("detection_boxes:0", "detection_classes:0"))
 
 
 def keras_file(path: Path) -> Case:

@@ -38,7 +38,9 @@ def tensorflow(model, example, jit=False):
         import tensorflow_text  # noqa: F401
     path, feeds, fetches = Path(model["path"]), model["inputs"], model["outputs"]
     pools = {"intra_op_parallelism_threads": 1, "inter_op_parallelism_threads": -1}
-    session = tf.Session(graph=tf.Graph(), config=tf.ConfigProto(**pools if model["threads"] == 1 else {}))
+    config = tf.ConfigProto(**pools if model["threads"] == 1 else {})
+    config.graph_options.rewrite_options.disable_meta_optimizer = jit  # it would take the loops apart
+    session = tf.Session(graph=tf.Graph(), config=config)
     with session.graph.as_default() as graph:
         if path.suffix == ".pb":
             tf.import_graph_def(tf.GraphDef.FromString(path.read_bytes()), name="")
