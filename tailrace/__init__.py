@@ -2,8 +2,13 @@
 
 # ruff: noqa: I001, RUF022  (the names below are grouped by subject)
 
-import tailrace.graph.ops  # ops are declared before their kernels register
-import tailrace.kernels.arrays  # noqa: F401
+from tailrace.graph.collector import paused_collector
+
+with paused_collector():
+    import tailrace.graph.ops  # ops are declared before their kernels register
+    import tailrace.kernels.arrays
+    import tailrace.executor.session  # noqa: F401
+
 from tailrace.batch.arrays import map_blocks
 from tailrace.executor.session import Session
 from tailrace.graph.apply import raw_ops

@@ -9,7 +9,8 @@ from typing import Any, Literal
 
 from tailrace.registry.dtypes import DType, as_dtype
 from tailrace.registry.errors import RegistrationError
-from tailrace.registry.ops import OPS, F, Op, listed, suggestion
+from tailrace.registry.ops import OPS, F, Op, is_builtin, listed, suggestion
+from tailrace.system import cached_property
 
 Kind = Literal["array", "native", "lowering"]
 DEVICES = {"cpu": ("cpu",), "gpu": ("gpu",), "any": ("cpu", "gpu")}
@@ -25,12 +26,16 @@ class Kernel:
     devices: tuple[str, ...]
     dtypes: frozenset[DType] | None
     const_inputs: frozenset[str]
-    keywords: tuple[str, ...]  # the attributes and extras that the function takes
     builtin: bool
     strided: bool = False
     in_place: bool = False
     overwrites: bool = False
     mixed: bool = False
+
+    @cached_property
+    def keywords(self) -> tuple[str, ...]:
+        """The attributes and extras that the function takes. Like an op's, they are read on first use."""
+        return _keywords(self.op, inspect.signature(self.function).parameters.values())
 
     def const_positions(self, count: int) -> list[int]:
         """Which of a node's `count` inputs are const inputs."""
@@ -113,14 +118,11 @@ def _registrar(
     ops = [_declared(name, consts) for name in names]
 
     def register(function: F) -> F:
-        parameters = inspect.signature(function).parameters.values()
-        builtin = str(getattr(function, "func", function).__module__).startswith("tailrace.")
         for op in ops:
-            keywords = _keywords(op, parameters)
-            _add(
-                Kernel(op, function, kind, DEVICES[device], served, consts, keywords, builtin, **traits),
-                override,
-            )
+            new = Kernel(op, function, kind, DEVICES[device], served, consts, is_builtin(function), **traits)
+            if not new.builtin:
+                _ = new.keywords  # so that a user's mistake is raised where it was made
+            _add(new, override)
         return function
 
     return register
@@ -129,7 +131,7 @@ def _registrar(
 def _declared(name: str, const_inputs: frozenset[str]) -> Op:
     if name not in OPS:
         raise RegistrationError(f"op {name} is not declared{suggestion(name, OPS) or '; use @op first'}")
-    inputs = [input.name for input in OPS[name].inputs]
+    inputs = [input.name for input in OPS[name].inputs] if const_inputs else []
     for missing in sorted(const_inputs.difference(inputs)):
         raise RegistrationError(f"{name} has no input {missing!r}; its inputs are {', '.join(inputs)}")
     return OPS[name]

@@ -40,15 +40,35 @@ class Op:
 
     name: str
     rule: Callable[..., Any]
-    inputs: tuple[Input, ...]
+    types: str | Sequence[str] | None
     outputs: tuple[str, ...]
-    defaults: dict[str, Any]  # every attribute, with REQUIRED where it has no default
     dtypes: frozenset[DType] | None
     stateful: bool
     assigns: bool
     shape_only: bool
     rearranges: bool
     formula: Callable[..., Any] | None
+
+    @cached_property
+    def _parameters(self) -> list[inspect.Parameter]:
+        """Read on first use, since reading those of every op would slow the import."""
+        parameters = list(inspect.signature(self.rule).parameters.values())
+        if starred := [p for p in parameters if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]:
+            raise RegistrationError(
+                f"op {self.name} must name each input and attribute, but has {starred[0]};"
+                ' a list is types="N*T"'
+            )
+        return parameters
+
+    @cached_property
+    def inputs(self) -> tuple[Input, ...]:
+        names = [p.name for p in self._parameters if p.kind is not p.KEYWORD_ONLY]
+        return _inputs(self.name, names, self.types)
+
+    @cached_property
+    def defaults(self) -> dict[str, Any]:
+        """Every attribute, with REQUIRED where it has no default."""
+        return {p.name: p.default for p in self._parameters if p.kind is p.KEYWORD_ONLY}
 
     @cached_property
     def attr_types(self) -> dict[str, Any]:
@@ -107,7 +127,7 @@ class Op:
 
     @cached_property
     def builtin(self) -> bool:
-        return str(getattr(self.rule, "func", self.rule).__module__).startswith("tailrace.")
+        return is_builtin(self.rule)
 
     def _checked(self, result: Any) -> Sequence[Spec]:
         """What a user's rule has returned. One that runs only for its effect may return nothing."""
@@ -180,21 +200,20 @@ def op(
     def declare(rule: F) -> F:
         if name in OPS:
             raise RegistrationError(f"op {name} is already declared, in {OPS[name].rule.__module__}")
-        parameters = inspect.signature(rule).parameters.values()
-        if starred := [p for p in parameters if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]:
-            raise RegistrationError(
-                f'op {name} must name each input and attribute, but has {starred[0]}; a list is types="N*T"'
-            )
-        names = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
-        defaults = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
         allowed = None if dtypes is None else frozenset(map(as_dtype, listed(dtypes)))
-        OPS[name] = Op(
-            name, rule, _inputs(name, names, types), results, defaults, allowed,
-            stateful or assigns, assigns, shape_only, rearranges, formula,
-        )  # fmt: skip
+        new = Op(
+            name, rule, types, results, allowed, stateful or assigns, assigns, shape_only, rearranges, formula
+        )
+        if not new.builtin:
+            _ = new.inputs  # so that a user's mistake is raised where it was made
+        OPS[name] = new
         return rule
 
     return declare
+
+
+def is_builtin(function: Callable[..., Any]) -> bool:
+    return str(getattr(function, "func", function).__module__).startswith("tailrace.")
 
 
 def listed(items: Any) -> tuple[Any, ...]:

@@ -1,9 +1,13 @@
 """What the registry promises those who add ops and kernels."""
 
+import inspect
+
 import numpy as np
 import pytest
 
 import tailrace as tr
+from tailrace.registry.kernels import EXTRAS, KERNELS
+from tailrace.registry.ops import OPS
 
 pytestmark = pytest.mark.usefixtures("scratch_registry")
 
@@ -40,6 +44,13 @@ MISTAKES = {
 def test_mistakes_fail_at_registration(register, message):
     with pytest.raises(tr.RegistrationError, match=message):
         register()
+
+
+def test_the_built_in_ones_have_no_such_mistakes():
+    for name, op in OPS.items():
+        assert len(op.inputs) + len(op.defaults) == len(inspect.signature(op.rule).parameters)
+        for kernel in KERNELS.get(name, ()):
+            assert set(kernel.keywords) <= {*op.attr_types, *EXTRAS}
 
 
 def test_kernel_is_chosen_by_dtype(run, scale):
