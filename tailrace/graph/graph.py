@@ -33,7 +33,7 @@ class Graph(GraphData):
     ) -> None:
         """Writes one frozen GraphDef: as text if the name ends in .pbtxt, else binary.
 
-        With `outputs`, it holds only what those tensors need.
+        It keeps every signature that was loaded. With `outputs`, it holds only what those tensors need.
         """
         from tailrace.graph.files.tensorflow.writing import write_graph  # protobuf is imported only for files
 

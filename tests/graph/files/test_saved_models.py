@@ -205,9 +205,21 @@ def test_a_download_caches_links_are_followed(models):
     check(tr.Session(tr.load(models / "objects"), compile=False), {"words": WORDS}, {"price": f32([1, -1])})
 
 
+def test_a_saved_graph_offers_each_signature(tmp_path):
+    tr.load(MODELS / "objects", "*").save(path := tmp_path / "all.pb")
+    assert list(read_choices(str(path), None).signatures) == ["serving_default", "count"]
+    assert tr.Session(tr.load(path, "count")).run("calls", {"step": 2}) == 12
+    with pytest.raises(tr.FileError, match='did you mean "count"'):
+        tr.load(path, "counts")
+
+
 @pytest.mark.parametrize("names", ["*", ["serving_default", "count"]])
-def test_signatures_share_a_session(session, names):
+@pytest.mark.parametrize("file", [None, "all.pb", "all.pbtxt"])
+def test_signatures_share_a_session(session, names, file, tmp_path):
     graph = pickle.loads(pickle.dumps(tr.load(MODELS / "objects", names)))
+    if file:
+        graph.save(tmp_path / file)
+        graph = tr.load(tmp_path / file)
     assert list(graph.signatures) == ["serving_default", "count"] and list(graph.inputs) == ["words"]
     count, opened = graph.signatures["count"], session(graph)
     assert opened.run("count/calls", {"count/step": 2}) == 12

@@ -34,8 +34,10 @@ Attrs = dict[str, Any]
 def frozen(graph: GraphData, outputs: Sequence[Tensor] | None) -> GraphData:
     """A copy that needs no other file. Its one initializer, if any, is a control input of every resource."""
     signature = graph.signature if outputs is None else None
-    inputs = signature[0].values() if signature else ()
-    wanted: list[Tensor | Node] = [*(graph.outputs.values() if outputs is None else outputs), *inputs]
+    named = graph.signatures if signature and len(graph.signatures) > 1 else {}  # a lone one needs no name
+    wanted: list[Tensor | Node] = [*(graph.outputs.values() if outputs is None else outputs)]
+    for each in filter(None, (signature, *named.values())):
+        wanted += [*each[0].values(), *each[1].values()]
     if outputs is None and not signature:
         wanted += _others(graph)
     main, setup = _Part(graph, wanted), _Part(graph, graph.initializers)
@@ -49,9 +51,13 @@ def frozen(graph: GraphData, outputs: Sequence[Tensor] | None) -> GraphData:
         copy.initializers = [_Freezer(setup, copy, constant, f"{SETUP}/").set_up(stored)]
     freezer = _Freezer(main, copy, constant, "")
     freezer.fill(copy.root, graph.root, ())
-    if signature:
-        ins, outs = ({key: freezer[tensor] for key, tensor in side.items()} for side in signature)
-        copy.signature = ins, outs
+
+    def copied(side: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {key: freezer[tensor] for key, tensor in side.items()}
+
+    copy.signature = signature and (copied(signature[0]), copied(signature[1]))
+    for name, x in named.items():
+        copy.signatures[name] = x._replace(inputs=copied(x.inputs), outputs=copied(x.outputs))
     return copy
 
 

@@ -54,11 +54,11 @@ def chosen_signatures(
             calls = calls or Calls(meta, objects, restored)
             chosen[name] = calls.add_signature(name, trace)
         else:
-            raise _unknown(name, names, list(objects.listed()))
+            raise unknown_signature(name, names, list(objects.listed()))
     return chosen, calls.initializers if calls else []
 
 
-def _unknown(name: str, signatures: list[str], functions: list[str]) -> FileError:
+def unknown_signature(name: str, signatures: list[str], functions: list[str]) -> FileError:
     choices = ", ".join(f'"{name}"' for name in signatures) or "none"
     if functions:
         shown = [f'"{name}"' for name in functions[:NAMES_SHOWN]] + ["..."] * (len(functions) > NAMES_SHOWN)
