@@ -21,6 +21,7 @@ from tailrace.graph.files.keras.layers.images import fitted
 from tailrace.graph.files.keras.layers.normalization import rms_normalized
 from tailrace.graph.files.keras.layers.pooling import pooled
 from tailrace.graph.files.keras.operations import shared
+from tailrace.graph.files.keras.operations.promotion import promoted, promoting, summable
 from tailrace.graph.files.keras.operations.shared import Function, raw
 from tailrace.graph.files.keras.tensors import (
     EPSILON,
@@ -37,46 +38,10 @@ from tailrace.graph.files.keras.tensors import (
 )
 from tailrace.graph.node import Tensor
 from tailrace.registry import dtypes
-from tailrace.registry.dtypes import FLOATS
-
-
-def promoted(*values: Any, to_float: bool = False) -> list[Any]:
-    """In their common dtype. Python's numbers take that of the others, and any float beats any integer."""
-    values = tuple(as_tensor(x) if isinstance(x, list) else x for x in values)
-    typed = {x.dtype for x in values if hasattr(x, "dtype")}
-    typed = {dtypes.float32 if x == dtypes.float64 and not _has(values, x) else x for x in typed}
-    if floats := typed & FLOATS:
-        dtype = dtypes.float32 if floats == dtypes.HALVES else max(floats, key=lambda each: each.itemsize)
-    elif to_float or any(isinstance(x, float) for x in values):
-        dtype = dtypes.float32
-    else:
-        dtype = np.result_type(*typed) if typed else dtypes.int32
-        dtype = dtypes.int32 if dtype == dtypes.bool_ and any(type(x) is int for x in values) else dtype
-    return [cast(x, dtype) if hasattr(x, "dtype") else as_tensor(x, dtype) for x in values]
-
-
-def _has(values: tuple[Any, ...], dtype: Any) -> bool:
-    """Whether a tensor has the dtype. NumPy's float64 constants are only Python's floats in bulk."""
-    return any(isinstance(x, Tensor) and x.dtype == dtype for x in values)
-
-
-def _promoting(function: Function, count: int = 2, to_float: bool = False) -> Function:
-    """The function, with its first `count` arguments promoted."""
-
-    def promote(*args: Any, **options: Any) -> Any:
-        args += tuple(options.pop(key) for key in ("x", "x1", "x2", "y") if key in options)
-        return function(*promoted(*args[:count], to_float=to_float), *args[count:], **options)
-
-    return promote
 
 
 def _logical(function: Function) -> Function:
     return lambda *args: function(*(cast(x, "bool") for x in args))
-
-
-def _counted(x: Tensor) -> Tensor:
-    """Sums of bools and small integers are 32 bits wide."""
-    return cast(x, "int32") if x.dtype.kind in "bi" and x.dtype.itemsize < 4 else x
 
 
 def _extreme(reduce: Function, combine: Function) -> Function:
@@ -178,7 +143,7 @@ def _convolution(depthwise: bool) -> Function:
         first = data_format == "channels_first"
         return channels_last(first, x, lambda x: convolved(x, kernel, *geometry, depthwise))
 
-    return _promoting(convolve)
+    return promoting(convolve)
 
 
 def _pooling(op: str) -> Function:
@@ -218,12 +183,12 @@ ACTIVATIONS = """celu elu glu hard_shrink hard_sigmoid hard_silu hard_tanh leaky
     squareplus tanh_shrink"""
 
 FUNCTIONS: dict[str, Function] = {
-    **_table(FLOAT_UNARY, lambda function: _promoting(function, 1, to_float=True)),
-    **_table(UNARY, lambda function: _promoting(function, 1)),
-    **_table(BINARY, _promoting),
+    **_table(FLOAT_UNARY, lambda function: promoting(function, 1, to_float=True)),
+    **_table(UNARY, lambda function: promoting(function, 1)),
+    **_table(BINARY, promoting),
     **_table(
         "Arctan2:Atan2 Divide:RealDiv DivideNoNan:DivNoNan TrueDivide:RealDiv",
-        functools.partial(_promoting, to_float=True),
+        functools.partial(promoting, to_float=True),
     ),
     **_table("LogicalAnd LogicalNot LogicalOr LogicalXor:NotEqual", _logical),
     **{name.title().replace("_", ""): KERAS_3[name] for name in ACTIVATIONS.split()},
@@ -231,7 +196,7 @@ FUNCTIONS: dict[str, Function] = {
     **dict.fromkeys(("Min", "Amin"), _extreme(maths.reduce_min, maths.minimum)),
     "All": lambda x, **options: maths.reduce_all(cast(x, "bool"), **options),
     "Any": lambda x, **options: maths.reduce_any(cast(x, "bool"), **options),
-    "Append": _promoting(
+    "Append": promoting(
         lambda x1, x2, axis=None: arrays.concat([_or_flat(x, axis)[0] for x in (x1, x2)], axis or 0)
     ),
     "Argmax": _position(maths.argmax),
@@ -245,13 +210,13 @@ FUNCTIONS: dict[str, Function] = {
     "Conv": _convolution(depthwise=False),
     "ConvertToTensor": lambda x, dtype=None, sparse=None, ragged=None: cast(x, dtype or x.dtype),
     "Cumprod": lambda x, axis=None, dtype=None: maths.cumprod(
-        *_or_flat(cast(x, dtype or _counted(x).dtype), axis)
+        *_or_flat(cast(x, dtype or summable(x).dtype), axis)
     ),
     "Cumsum": lambda x, axis=None, dtype=None: maths.cumsum(
-        *_or_flat(cast(x, dtype or _counted(x).dtype), axis)
+        *_or_flat(cast(x, dtype or summable(x).dtype), axis)
     ),
     "DepthwiseConv": _convolution(depthwise=True),
-    "Dot": _promoting(
+    "Dot": promoting(
         lambda a, b: shared.tensordot(a, b, [-1, -min(rank(b), 2)]) if rank(a) and rank(b) else a * b
     ),
     "Einsum": lambda *operands, subscripts: shared.einsum(subscripts, *promoted(*operands)),
@@ -261,17 +226,17 @@ FUNCTIONS: dict[str, Function] = {
     "Gelu": lambda x, approximate=True: maths.gelu(x, approximate),
     "GetItem": _get_item,
     "Hstack": lambda xs: arrays.concat(promoted(*xs), min(rank(xs[0]) - 1, 1)),
-    "Log10": _promoting(lambda x: maths.log(x) / math.log(10), 1, to_float=True),
-    "Log2": _promoting(lambda x: maths.log(x) / math.log(2), 1, to_float=True),
+    "Log10": promoting(lambda x: maths.log(x) / math.log(10), 1, to_float=True),
+    "Log2": promoting(lambda x: maths.log(x) / math.log(2), 1, to_float=True),
     "Logsumexp": maths.reduce_logsumexp,
-    "Matmul": _promoting(_matmul),
+    "Matmul": promoting(_matmul),
     "MaxPool": _pooling("MaxPool"),
-    "Mean": _promoting(maths.reduce_mean, 1, to_float=True),
+    "Mean": promoting(maths.reduce_mean, 1, to_float=True),
     "Moments": lambda x, axes, keepdims=False, synchronized=False: list(
         moments(x, axes_of(x, axes), keepdims)
     ),
     "Moveaxis": _moveaxis,
-    "Norm": _promoting(shared.norm, 1, to_float=True),
+    "Norm": promoting(shared.norm, 1, to_float=True),
     "Normalize": _normalize,
     "OneHot": lambda x, num_classes, axis=-1, dtype=None, sparse=False: arrays.one_hot(
         cast(x, "int64"), num_classes, axis=axis, dtype=dtype
@@ -279,7 +244,7 @@ FUNCTIONS: dict[str, Function] = {
     "OnesLike": sources.ones_like,
     "Pad": _pad,
     "Prod": lambda x, dtype=None, **options: maths.reduce_prod(
-        cast(x, dtype or _counted(x).dtype), **options
+        cast(x, dtype or summable(x).dtype), **options
     ),
     "RMSNorm": rms_normalized,
     "Ravel": lambda x: reshape(x, [-1]),
@@ -299,12 +264,12 @@ FUNCTIONS: dict[str, Function] = {
     "Split": _split,
     "Squeeze": arrays.squeeze,
     "Stack": lambda x, axis=0: arrays.stack(promoted(*x), axis),
-    "Std": _promoting(shared.deviation, 1, to_float=True),
-    "Sum": lambda x, **options: maths.reduce_sum(_counted(x), **options),
+    "Std": promoting(shared.deviation, 1, to_float=True),
+    "Sum": lambda x, **options: maths.reduce_sum(summable(x), **options),
     "Swapaxes": _swapped,
     "Take": _take,
     "TakeAlongAxis": _take_along_axis,
-    "Tensordot": _promoting(shared.tensordot),
+    "Tensordot": promoting(shared.tensordot),
     "Threshold": _threshold,
     "Tile": _tile,
     "TopK": lambda x, k, sorted=True, is_stable=True: list(arrays.top_k(x, k)),
@@ -312,7 +277,7 @@ FUNCTIONS: dict[str, Function] = {
     "Tril": lambda x, k=0: where(distances(*dims(x)[-2:]) >= -k, x, sources.zeros_like(x)),
     "Triu": lambda x, k=0: where(distances(*dims(x)[-2:]) <= -k, x, sources.zeros_like(x)),
     "Unstack": arrays.unstack,
-    "Var": _promoting(shared.variance, 1, to_float=True),
+    "Var": promoting(shared.variance, 1, to_float=True),
     "Where": lambda condition, x1, x2: where(cast(condition, "bool"), *promoted(x1, x2)),
     "ZerosLike": sources.zeros_like,
 }
