@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from tailrace.graph.apply import apply, constant
+from tailrace.graph.apply import constant
+from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.registry import Spec, Specs, Strs, lowering, op
-from tailrace.registry.dtypes import bool_, int32
+from tailrace.registry.dtypes import PLAIN, bool_, int32
+from tailrace.registry.sizes import indicator
 
 
 @op("ToBool", types="T")
@@ -17,8 +19,10 @@ def to_bool(input: Spec) -> Spec:
 
 
 @lowering("ToBool")
-def _to_bool(x: Tensor) -> Tensor:
-    return apply("_Truth", x)
+def _to_bool(x: Tensor) -> Tensor | None:
+    if x.shape:
+        return constant(indicator(x.size != 0), bool_)
+    return x if x.dtype == bool_ else ops.NotEqual(x, 0) if x.dtype in PLAIN else None
 
 
 @op("DeviceIndex", types="", outputs=("index",))

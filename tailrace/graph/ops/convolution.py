@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from tailrace.graph.apply import apply
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.linalg import matrix_product
+from tailrace.graph.ops.parameters import parameters_of
 from tailrace.graph.ops.primitives import broadcast, is_empty, reshape, transpose, view, window, zeros
 from tailrace.graph.ops.rules import expect_rank, expect_shape, product
 from tailrace.graph.ops.windows import format_of, sweep
@@ -20,9 +21,9 @@ from tailrace.registry.sizes import Int, provably, sym_min
 Dims = tuple[Dim, ...]
 
 
-def _convolved(x: Dims, filter: Dims, *options: Any) -> Dims:
+def _convolved(x: Dims, filter: Dims, *options: Any, **attrs: Any) -> Dims:
     """The shape of a convolution's output. Channels beyond the filter's make groups."""
-    path = sweep(x, filter[:-2], *options)
+    path = sweep(x, filter[:-2], *options, **attrs)
     (batch, _, channels), (taken, outputs) = path.format.split(x), filter[-2:]
     if 0 in (taken, channels):
         raise ShapeError("a convolution needs at least one input channel")
@@ -72,20 +73,11 @@ def conv3d(
 
 
 @op("DepthwiseConv2dNative", types="T T", dtypes=FLOATS)
-def depthwise_conv2d(
-    input: Spec,
-    filter: Spec,
-    *,
-    strides: Ints,
-    padding: str,
-    data_format: str = "NHWC",
-    dilations: Ints = (1, 1, 1, 1),
-    explicit_paddings: Ints = (),
-) -> Spec:
+@parameters_of(conv2d)
+def depthwise_conv2d(input: Spec, filter: Spec, **attrs: Any) -> Spec:
     """Convolves each channel by itself, with a filter of [height, width, channels, multiplier]."""
     x = expect_rank(input, "input", 4)
-    taps = _grouped(x, filter, data_format)
-    return Spec(input.dtype, _convolved(x, taps, strides, padding, data_format, dilations, explicit_paddings))
+    return Spec(input.dtype, _convolved(x, _grouped(x, filter, attrs["data_format"]), **attrs))
 
 
 @lowering("Conv2D", "Conv3D")
@@ -149,60 +141,33 @@ def _wanted(input_sizes: Spec, filter: Spec, y: Spec, rank: int, data_format: st
     return tuple(sizes)
 
 
-def _transposed(x: Dims, filter: Dims, y: Spec, *options: Any) -> Spec:
-    expect_shape(y, "out_backprop", _convolved(x, filter, *options))
+def _transposed(x: Dims, filter: Dims, y: Spec, **attrs: Any) -> Spec:
+    expect_shape(y, "out_backprop", _convolved(x, filter, **attrs))
     return Spec(y.dtype, x)
 
 
 @op("Conv2DBackpropInput", types="int32 T T", dtypes=FLOATS | {int32})
-def conv2d_transpose(
-    input_sizes: Spec,
-    filter: Spec,
-    out_backprop: Spec,
-    *,
-    strides: Ints,
-    padding: str,
-    data_format: str = "NHWC",
-    dilations: Ints = (1, 1, 1, 1),
-    explicit_paddings: Ints = (),
-) -> Spec:
+@parameters_of(conv2d)
+def conv2d_transpose(input_sizes: Spec, filter: Spec, out_backprop: Spec, **attrs: Any) -> Spec:
     """The transpose of Conv2D on an input of shape `input_sizes`."""
-    x, taps = _wanted(input_sizes, filter, out_backprop, 4, data_format), expect_rank(filter, "filter", 4)
-    return _transposed(x, taps, out_backprop, strides, padding, data_format, dilations, explicit_paddings)
+    x = _wanted(input_sizes, filter, out_backprop, 4, attrs["data_format"])
+    return _transposed(x, expect_rank(filter, "filter", 4), out_backprop, **attrs)
 
 
 @op("Conv3DBackpropInputV2", types="Tshape T T", dtypes=FLOATS)
-def conv3d_transpose(
-    input_sizes: Spec,
-    filter: Spec,
-    out_backprop: Spec,
-    *,
-    strides: Ints,
-    padding: str,
-    data_format: str = "NDHWC",
-    dilations: Ints = (1, 1, 1, 1, 1),
-) -> Spec:
+@parameters_of(conv3d)
+def conv3d_transpose(input_sizes: Spec, filter: Spec, out_backprop: Spec, **attrs: Any) -> Spec:
     """The transpose of Conv3D on an input of shape `input_sizes`."""
-    x, taps = _wanted(input_sizes, filter, out_backprop, 5, data_format), expect_rank(filter, "filter", 5)
-    return _transposed(x, taps, out_backprop, strides, padding, data_format, dilations)
+    x = _wanted(input_sizes, filter, out_backprop, 5, attrs["data_format"])
+    return _transposed(x, expect_rank(filter, "filter", 5), out_backprop, **attrs)
 
 
 @op("DepthwiseConv2dNativeBackpropInput", types="int32 T T", dtypes=FLOATS)
-def depthwise_conv2d_transpose(
-    input_sizes: Spec,
-    filter: Spec,
-    out_backprop: Spec,
-    *,
-    strides: Ints,
-    padding: str,
-    data_format: str = "NHWC",
-    dilations: Ints = (1, 1, 1, 1),
-    explicit_paddings: Ints = (),
-) -> Spec:
+@parameters_of(conv2d)
+def depthwise_conv2d_transpose(input_sizes: Spec, filter: Spec, out_backprop: Spec, **attrs: Any) -> Spec:
     """The transpose of DepthwiseConv2dNative on an input of shape `input_sizes`."""
-    x = _wanted(input_sizes, filter, out_backprop, 4, data_format)
-    taps = _grouped(x, filter, data_format)
-    return _transposed(x, taps, out_backprop, strides, padding, data_format, dilations, explicit_paddings)
+    x = _wanted(input_sizes, filter, out_backprop, 4, attrs["data_format"])
+    return _transposed(x, _grouped(x, filter, attrs["data_format"]), out_backprop, **attrs)
 
 
 @lowering("DepthwiseConv2dNativeBackpropInput", const_inputs=("input_sizes",))

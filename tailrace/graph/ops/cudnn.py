@@ -9,8 +9,8 @@ from tailrace.graph.apply import apply
 from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.arithmetic import cast, widen
-from tailrace.graph.ops.attributes import attributes_of
 from tailrace.graph.ops.cudnn_params import DIRECTIONS, GATES, length_of, pieces_of
+from tailrace.graph.ops.parameters import parameters_of
 from tailrace.graph.ops.primitives import (
     concat,
     filled,
@@ -33,7 +33,7 @@ OUTPUTS = ("output", "output_h", "output_c", "reserve_space")
 
 
 @op("CudnnRNNV3", types="T T T T int32", outputs=(*OUTPUTS, "host_reserved"), dtypes=FLOATS)
-@attributes_of(pieces_of)
+@parameters_of(pieces_of)
 def rnn_v3(
     input: Spec,
     input_h: Spec,
@@ -65,7 +65,7 @@ def rnn_v3(
 
 def _declare_older(name: str, outputs: tuple[str, ...]) -> None:
     @op(name, types="T T T T", outputs=outputs, dtypes=FLOATS)
-    @attributes_of(rnn_v3, without=["num_proj", "time_major"])
+    @parameters_of(rnn_v3, without=["num_proj", "time_major"])
     def rnn(input: Spec, input_h: Spec, input_c: Spec, params: Spec, **attrs: Any) -> Specs:
         """CudnnRNNV3, with time first and all sequences whole."""
         return rnn_v3(input, input_h, input_c, params, Spec(int32, None), **attrs)[: len(outputs)]

@@ -13,7 +13,7 @@ import numpy as np
 from tailrace.graph.apply import constant
 from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
-from tailrace.graph.ops.attributes import attributes_of
+from tailrace.graph.ops.parameters import parameters_of
 from tailrace.graph.ops.primitives import concat, reshape
 from tailrace.graph.ops.rules import (
     count,
@@ -70,7 +70,7 @@ def _laid_out(sizes: Specs, attrs: dict[str, Any]) -> list[Ints] | None:
 
 
 @op("CudnnRNNParamsSize", types=SIZES, outputs=("params_size",))
-@attributes_of(pieces_of)
+@parameters_of(pieces_of)
 def params_size(
     num_layers: Spec, num_units: Spec, input_size: Spec, *, T: DType, S: DType, **attrs: Any
 ) -> Spec:
@@ -91,7 +91,7 @@ def _split(sizes: Specs, params: Spec, counts: Ints, attrs: dict[str, Any]) -> S
 
 
 @op("CudnnRNNParamsToCanonical", types=f"{SIZES} T", outputs=("*weights", "*biases"), dtypes=FLOATS)
-@attributes_of(pieces_of, without=["num_proj"])
+@parameters_of(pieces_of, without=["num_proj"])
 def to_canonical(
     num_layers: Spec, num_units: Spec, input_size: Spec, params: Spec, *, num_params: int, **attrs: Any
 ) -> Specs:
@@ -100,7 +100,7 @@ def to_canonical(
 
 
 @op("CudnnRNNParamsToCanonicalV2", types=f"{SIZES} T", outputs=("*weights", "*biases"), dtypes=FLOATS)
-@attributes_of(pieces_of)
+@parameters_of(pieces_of)
 def to_canonical_v2(
     num_layers: Spec,
     num_units: Spec,
@@ -127,7 +127,7 @@ def to_canonical_v2(
     outputs=("params",),
     dtypes=FLOATS,
 )
-@attributes_of(pieces_of, without=["num_proj"])
+@parameters_of(pieces_of, without=["num_proj"])
 def from_canonical(
     num_layers: Spec, num_units: Spec, input_size: Spec, weights: Specs, biases: Specs, **attrs: Any
 ) -> Spec:

@@ -11,10 +11,10 @@ from tailrace.graph.apply import apply
 from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.arithmetic import cast, widen
-from tailrace.graph.ops.attributes import attributes_of
 from tailrace.graph.ops.convolution import conv2d, conv3d, depthwise_conv2d
 from tailrace.graph.ops.linalg import batch_matmul_v2, matmul
 from tailrace.graph.ops.normalization import batch_norm_v3
+from tailrace.graph.ops.parameters import parameters_of
 from tailrace.graph.ops.primitives import reshape
 from tailrace.graph.ops.rules import MAX_RANK, distinct_axes, expect_choice, expect_rank, expect_shape, total
 from tailrace.registry import Ints, ShapeError, Spec, Specs, Strs, lowering, op
@@ -82,7 +82,7 @@ def _finish(y: Tensor, args: Sequence[Tensor], attrs: dict[str, Any]) -> Tensor:
 
 
 @op("_FusedConv2D", types="T T *TArgs", dtypes=FLOATS)
-@attributes_of(conv2d, _finished)
+@parameters_of(conv2d, _finished)
 def fused_conv2d(
     input: Spec, filter: Spec, args: Specs, *, num_args: int, filter_format: str = "HWIO", **attrs: Any
 ) -> Spec:
@@ -92,14 +92,14 @@ def fused_conv2d(
 
 
 @op("_FusedDepthwiseConv2dNative", types="T T num_args*T", dtypes=FLOATS)
-@attributes_of(depthwise_conv2d, _finished, without=["explicit_paddings"])
+@parameters_of(depthwise_conv2d, _finished, without=["explicit_paddings"])
 def fused_depthwise(input: Spec, filter: Spec, args: Specs, **attrs: Any) -> Spec:
     """DepthwiseConv2dNative, and then the steps of `fused_ops`."""
     return _fused("DepthwiseConv2dNative", input, filter, args, attrs)
 
 
 @op("_FusedConv3D", types="T T num_args*T", dtypes=FLOATS)
-@attributes_of(conv3d, _finished)
+@parameters_of(conv3d, _finished)
 def fused_conv3d(input: Spec, filter: Spec, args: Specs, *, padding_list: Ints = (), **attrs: Any) -> Spec:
     """Pad, by a pair from `padding_list` for each axis, then Conv3D, and then the steps of `fused_ops`."""
     if len(padding_list) not in (0, 10):
@@ -110,14 +110,14 @@ def fused_conv3d(input: Spec, filter: Spec, args: Specs, *, padding_list: Ints =
 
 
 @op("_FusedMatMul", types="T T num_args*T", outputs=("product",), dtypes=FLOATS)
-@attributes_of(matmul, _finished)
+@parameters_of(matmul, _finished)
 def fused_matmul(a: Spec, b: Spec, args: Specs, **attrs: Any) -> Spec:
     """MatMul, and then the steps of `fused_ops`."""
     return _fused("MatMul", a, b, args, attrs)
 
 
 @op("_MklFusedBatchMatMulV2", types="T T num_args*T", dtypes=FLOATS)
-@attributes_of(batch_matmul_v2, _finished)
+@parameters_of(batch_matmul_v2, _finished)
 def fused_batch_matmul(x: Spec, y: Spec, args: Specs, **attrs: Any) -> Spec:
     """BatchMatMulV2, and then the steps of `fused_ops`."""
     return _fused("BatchMatMulV2", x, y, args, attrs)
@@ -140,7 +140,7 @@ lowering("_MklFusedBatchMatMulV2")(functools.partial(_product, "BatchMatMulV2"))
     outputs=OPS["FusedBatchNormV3"].outputs,
     dtypes=FLOATS,
 )
-@attributes_of(batch_norm_v3)
+@parameters_of(batch_norm_v3)
 def fused_batch_norm(
     x: Spec,
     scale: Spec,
@@ -186,7 +186,7 @@ def _layer_norm(x: Tensor, scale: Tensor, offset: Tensor, *, epsilon: float) -> 
 
 
 @op("_MklFusedInstanceNorm", types="T T T", outputs=("y",), dtypes=FLOATS)
-@attributes_of(_finished)
+@parameters_of(_finished)
 def instance_norm(x: Spec, gamma: Spec, beta: Spec, *, reduction_axes: Ints, **attrs: Any) -> Spec:
     """Normalises each channel of each image over the spatial axes, and then does the steps of `fused_ops`."""
     distinct_axes(reduction_axes, len(expect_rank(x, "x", len(reduction_axes) + 2)))

@@ -9,9 +9,9 @@ import numpy as np
 from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.arithmetic import cast, widen
-from tailrace.graph.ops.attributes import attributes_of
 from tailrace.graph.ops.elementwise import INEXACT, SELU_ALPHA, SELU_SCALE, row
 from tailrace.graph.ops.normalization import batch_norm, lrn
+from tailrace.graph.ops.parameters import parameters_of
 from tailrace.graph.ops.primitives import reduce, reshape, window, zeros
 from tailrace.graph.ops.rules import (
     MAX_RANK,
@@ -107,7 +107,7 @@ def concat_offset(concat_dim: Spec, shape: Specs) -> Specs:
 
 
 @op("StridedSliceGrad", types="Index Index Index Index T")
-@attributes_of(strided_slice)
+@parameters_of(strided_slice)
 def strided_slice_gradient(
     shape: Spec, begin: Spec, end: Spec, strides: Spec, dy: Spec, **attrs: Any
 ) -> Spec:
@@ -202,7 +202,7 @@ def batch_norm_gradient(
 
 
 @op("FusedBatchNormGradV3", types="T T float32 U U U", outputs=_norm_outputs(4), dtypes=FLOATS)
-@attributes_of(batch_norm_gradient)
+@parameters_of(batch_norm_gradient)
 def batch_norm_gradient_v3(
     y_backprop: Spec,
     x: Spec,
@@ -233,7 +233,7 @@ def _batch_norm_gradient(
 
 
 @op("LRNGrad", types="T T T", dtypes=FLOATS)
-@attributes_of(lrn)
+@parameters_of(lrn)
 def lrn_gradient(input_grads: Spec, input_image: Spec, output_image: Spec, **attrs: Any) -> Spec:
     """The gradient of LRN."""
     shape = expect_shape(input_grads, "input_grads", lrn(input_image, **attrs).shape)

@@ -2,15 +2,9 @@
 
 from __future__ import annotations
 
-import numpy as np
-
-from tailrace.graph.apply import constant
-from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.contents import ELEMENT_SHAPES
 from tailrace.registry import Spec, Specs, lowering, op
-from tailrace.registry.dtypes import PLAIN, bool_
-from tailrace.registry.sizes import indicator
 from tailrace.registry.spec import merge_shapes
 
 
@@ -18,21 +12,6 @@ from tailrace.registry.spec import merge_shapes
 def _copy(x: Spec) -> Spec:
     """A view's elements in storage of their own."""
     return Spec(x.dtype, x.shape)
-
-
-@op("_Truth", types="T")
-def _truth(x: Spec) -> Spec:
-    """`truth`, as a node."""
-    if x.static and x.shape:
-        return Spec.of_entries(bool_, np.array(indicator(x.size != 0), object))
-    return Spec(bool_, ())
-
-
-@lowering("_Truth")
-def _lower_truth(x: Tensor) -> Tensor | None:
-    if x.shape:
-        return constant(bool(x.size))
-    return x if x.dtype == bool_ else ops.NotEqual(x, 0) if x.dtype in PLAIN else None
 
 
 @op("_StandIn", types="", outputs=("*output",))

@@ -10,6 +10,7 @@ from tailrace.graph.apply import apply, constant
 from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.arithmetic import cast, widen
+from tailrace.graph.ops.parameters import parameters_of
 from tailrace.graph.ops.primitives import broadcast, positions, reshape, window, zeros
 from tailrace.graph.ops.rules import broadcast_shapes, expect_dtype, expect_rank, expect_shape
 from tailrace.graph.ops.windows import format_of
@@ -47,22 +48,11 @@ def batch_norm(
 
 
 @op("FusedBatchNormV3", types="T U U U U", outputs=(*_NORM_OUTPUTS, "reserve_space_3"), dtypes=FLOATS)
-def batch_norm_v3(
-    x: Spec,
-    scale: Spec,
-    offset: Spec,
-    mean: Spec,
-    variance: Spec,
-    *,
-    epsilon: float = 1e-4,
-    exponential_avg_factor: float = 1.0,
-    data_format: str = "NHWC",
-    is_training: bool = True,
-) -> Specs:
+@parameters_of(batch_norm)
+def batch_norm_v3(*inputs: Spec, **attrs: Any) -> Specs:
     """FusedBatchNormV2, with one more output that only TensorFlow's gradient reads."""
-    options: Any = {"exponential_avg_factor": exponential_avg_factor, "is_training": is_training}
-    others = batch_norm(x, scale, offset, mean, variance, data_format=data_format, **options)
-    return *others, Spec(scale.dtype, ())
+    y, *statistics = batch_norm(*inputs, **attrs)
+    return y, *statistics, Spec(statistics[0].dtype, ())
 
 
 @lowering("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")

@@ -12,7 +12,7 @@ from tailrace.graph.apply import apply
 from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.arithmetic import cast, widen
-from tailrace.graph.ops.attributes import attributes_of
+from tailrace.graph.ops.parameters import parameters_of
 from tailrace.graph.ops.patches import fold, unfold
 from tailrace.graph.ops.pooling import avg_pool, dilation, max_pool, pool3d, pool_sweep
 from tailrace.graph.ops.primitives import broadcast, filled, positions, reduce, reshape
@@ -58,14 +58,14 @@ def _sized(shape: Spec, grad: Spec) -> Spec:
 
 
 @op("AvgPoolGrad", types="int32 T", dtypes=FLOATS)
-@attributes_of(avg_pool)
+@parameters_of(avg_pool)
 def avg_pool_gradient(orig_input_shape: Spec, grad: Spec, **attrs: Any) -> Spec:
     """The gradient of AvgPool."""
     return _unpooled(_sized(orig_input_shape, grad), [grad], avg_pool, attrs)
 
 
 @op("AvgPool3DGrad", types="int32 T", dtypes=FLOATS)
-@attributes_of(pool3d)
+@parameters_of(pool3d)
 def avg_pool3d_gradient(orig_input_shape: Spec, grad: Spec, **attrs: Any) -> Spec:
     """The gradient of AvgPool3D."""
     return _unpooled(_sized(orig_input_shape, grad), [grad], pool3d, attrs)
@@ -80,14 +80,14 @@ def _avg_pool_gradient(shape: Any, grad: Tensor, *, specs: Specs, **attrs: Any) 
 
 
 @op("MaxPoolGrad", types="T T T", dtypes=FLOATS)
-@attributes_of(max_pool)
+@parameters_of(max_pool)
 def max_pool_gradient(orig_input: Spec, orig_output: Spec, grad: Spec, **attrs: Any) -> Spec:
     """The gradient of MaxPool, which goes to the first of each window's largest values."""
     return _unpooled(orig_input, [orig_output, grad], max_pool, attrs)
 
 
 @op("MaxPool3DGrad", types="TInput TInput T", dtypes=FLOATS)
-@attributes_of(pool3d)
+@parameters_of(pool3d)
 def max_pool3d_gradient(orig_input: Spec, orig_output: Spec, grad: Spec, **attrs: Any) -> Spec:
     """The gradient of MaxPool3D, which goes to all of each window's largest values."""
     return _unpooled(orig_input, [orig_output, grad], pool3d, attrs)
@@ -107,14 +107,14 @@ def _picked(x: Spec, y: Spec, grad: Spec, pool: Callable[..., Spec], attrs: dict
 
 
 @op("MaxPoolGradGrad", types="T T T", dtypes=FLOATS)
-@attributes_of(avg_pool)
+@parameters_of(avg_pool)
 def max_pool_second_gradient(orig_input: Spec, orig_output: Spec, grad: Spec, **attrs: Any) -> Spec:
     """The entry of `grad` at the first of each window's largest values."""
     return _picked(orig_input, orig_output, grad, max_pool, attrs)
 
 
 @op("MaxPool3DGradGrad", types="T T T", dtypes=FLOATS)
-@attributes_of(pool3d)
+@parameters_of(pool3d)
 def max_pool3d_second_gradient(orig_input: Spec, orig_output: Spec, grad: Spec, **attrs: Any) -> Spec:
     """MaxPoolGradGrad, for volumes."""
     return _picked(orig_input, orig_output, grad, pool3d, attrs)
@@ -165,7 +165,7 @@ _declare_v2("MaxPoolGradGrad", max_pool_second_gradient)
 
 
 @op("MaxPoolGradWithArgmax", types="T T Targmax", dtypes=FLOATS)
-@attributes_of(avg_pool, without=["data_format"])
+@parameters_of(avg_pool, without=["data_format"])
 def argmax_pool_gradient(
     input: Spec, grad: Spec, argmax: Spec, *, include_batch_in_index: bool = False, **attrs: Any
 ) -> Spec:
@@ -185,7 +185,7 @@ def _argmax_pool_gradient(x: Tensor, grad: Tensor, argmax: Tensor, *, include_ba
 
 
 @op("Dilation2DBackpropInput", types="T T T", outputs=("in_backprop",), dtypes=FLOATS)
-@attributes_of(dilation)
+@parameters_of(dilation)
 def dilation_gradient(input: Spec, filter: Spec, out_backprop: Spec, **attrs: Any) -> Spec:
     """The gradient of Dilation2D."""
     expect_shape(out_backprop, "out_backprop", dilation(input, filter, **attrs).shape)

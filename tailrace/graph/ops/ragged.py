@@ -36,7 +36,6 @@ from tailrace.graph.ops.rules import (
     expect_rank,
     integers,
 )
-from tailrace.graph.ops.segments import expect_weights, histograms
 from tailrace.registry import Dim, DType, ShapeError, Spec, Specs, Strs, lowering, op
 from tailrace.registry.dtypes import INDICES, bool_, float32, float64, int64, uint64
 from tailrace.registry.sizes import Int, decided, indicator, provably, sym_max
@@ -252,28 +251,6 @@ def _gather(splits: list[Tensor], values: Tensor, indices: Tensor) -> list[Tenso
         chosen = rows_at(starts, rows) + columns
         results.append(gathered)
     return [*results[not sizes :], rows_at(values, chosen)]
-
-
-def histogram(rows: Dim, values: Spec, size: Spec, weights: Spec) -> Spec:
-    expect_weights((values.size,), (weights.size,))
-    return Spec(
-        expect_dtype(weights.dtype, "weights", INDICES | {float32, float64}),
-        checked((rows, count(size, "size"))),
-    )
-
-
-@op("RaggedBincount", types="int64 Tidx Tidx T")
-def bincount(splits: Spec, values: Spec, size: Spec, weights: Spec, *, binary_output: bool = False) -> Spec:
-    """For each row, how often each number below `size` occurs, or the sum of its weights if there are any."""
-    return histogram(row_count(splits), values, size, weights)
-
-
-@lowering("RaggedBincount", const_inputs=("size",))
-def _bincount(
-    splits: Tensor, values: Tensor, size: int, weights: Tensor, *, binary_output: bool, specs: Specs
-) -> Tensor:
-    rows, *_ = apply("_Coordinates", splits, count=values.size)
-    return histograms(flat(values), rows, weights, specs[0].dims, binary_output)
 
 
 @op(

@@ -6,7 +6,7 @@ from typing import Any
 
 from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
-from tailrace.graph.ops.attributes import attributes_of
+from tailrace.graph.ops.parameters import parameters_of
 from tailrace.graph.ops.primitives import concat, reshape, window, zeros
 from tailrace.graph.ops.rules import count, expect_rank, expect_shape, product, total
 from tailrace.registry import Dim, ShapeError, Spec, Specs, lowering, op
@@ -70,26 +70,13 @@ def _lstm_cell(x: Tensor, cell: Tensor, h: Tensor, w: Tensor, *vectors: Tensor, 
 
 
 @op("BlockLSTM", types="int64 T T T T T T T T", outputs=STAGES, dtypes=FLOATS)
-def lstm(
-    seq_len_max: Spec,
-    x: Spec,
-    cs_prev: Spec,
-    h_prev: Spec,
-    w: Spec,
-    wci: Spec,
-    wcf: Spec,
-    wco: Spec,
-    b: Spec,
-    *,
-    forget_bias: float = 1.0,
-    cell_clip: float = 3.0,
-    use_peephole: bool = False,
-) -> Specs:
+@parameters_of(lstm_cell)
+def lstm(seq_len_max: Spec, x: Spec, *inputs: Spec, **attrs: Any) -> Specs:
     """LSTMBlockCell over the first `seq_len_max` steps of x, which is [time, batch, features]; then zeros."""
     (time, *step), used = expect_rank(x, "x", 3), count(seq_len_max, "seq_len_max")
     if time is not None and used is not None and used > time:
         raise ShapeError(f"seq_len_max={used}, but x has only {time} steps")
-    stages = lstm_cell(Spec(x.dtype, step), cs_prev, h_prev, w, wci, wcf, wco, b, use_peephole=use_peephole)
+    stages = lstm_cell(Spec(x.dtype, step), *inputs, **attrs)
     return [Spec(x.dtype, (time, *stage.dims)) for stage in stages]
 
 
@@ -110,23 +97,10 @@ def _lstm(used: int, x: Tensor, cell: Tensor, h: Tensor, w: Tensor, *vectors: Te
 
 
 @op("BlockLSTMV2", types="int64 T T T T T T T T", outputs=STAGES, dtypes=FLOATS)
-@attributes_of(lstm, without=["forget_bias"])
-def lstm_v2(
-    seq_len_max: Spec,
-    x: Spec,
-    cs_prev: Spec,
-    h_prev: Spec,
-    w: Spec,
-    wci: Spec,
-    wcf: Spec,
-    wco: Spec,
-    b: Spec,
-    *,
-    cell_clip: float = 0.0,
-    **attrs: Any,
-) -> Specs:
+@parameters_of(lstm, without=["forget_bias"])
+def lstm_v2(*inputs: Spec, cell_clip: float = 0.0, **attrs: Any) -> Specs:
     """BlockLSTM with no forget bias, and with the forget gate's columns before the cell's."""
-    return lstm(seq_len_max, x, cs_prev, h_prev, w, wci, wcf, wco, b, **attrs)
+    return lstm(*inputs, **attrs)
 
 
 @lowering("BlockLSTMV2")

@@ -10,8 +10,8 @@ from tailrace.graph.apply import apply
 from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.arithmetic import cast, widen
-from tailrace.graph.ops.attributes import attributes_of
 from tailrace.graph.ops.crops import crop_and_resize, crop_grid
+from tailrace.graph.ops.parameters import parameters_of
 from tailrace.graph.ops.primitives import positions, reshape, transpose, zeros
 from tailrace.graph.ops.resampling import FILTERS, scale_and_translate
 from tailrace.graph.ops.resize import centres, resize
@@ -45,7 +45,7 @@ def _like_image(grads: Spec, image: Spec) -> Spec:
 
 
 @op("ResizeNearestNeighborGrad", types="T int32", dtypes=REALS)
-@attributes_of(resize)
+@parameters_of(resize)
 def nearest_gradient(grads: Spec, size: Spec, **attrs: Any) -> Spec:
     """The gradient of ResizeNearestNeighbor on images of the given height and width."""
     return Spec(grads.dtype, resize(grads, size, **attrs).shape)
@@ -61,7 +61,7 @@ def _nearest_gradient(grads: Tensor, size: Any, *, specs: Specs, **grid: bool) -
 
 @op("ResizeBilinearGrad", types="float32 T", dtypes=FLOATS)
 @op("ResizeBicubicGrad", types="float32 T", dtypes=FLOATS)
-@attributes_of(resize)
+@parameters_of(resize)
 def resize_gradient(grads: Spec, original_image: Spec, **attrs: Any) -> Spec:
     """The gradient of the resize. Only the shape and the dtype of `original_image` matter."""
     for images in (grads, original_image):
@@ -99,7 +99,7 @@ def _bicubic_gradient(grads: Tensor, image: Tensor, *, specs: Specs, **grid: boo
 
 
 @op("ScaleAndTranslateGrad", types="T T float32 float32", dtypes=[float32])
-@attributes_of(scale_and_translate)
+@parameters_of(scale_and_translate)
 def scale_and_translate_gradient(
     grads: Spec, original_image: Spec, scale: Spec, translation: Spec, **attrs: Any
 ) -> Spec:

@@ -1,10 +1,9 @@
-"""Ops that combine, count or sort out the rows of a tensor by a label for each."""
+"""Ops that combine or sort out the rows of a tensor by a label for each."""
 
 from __future__ import annotations
 
 import math
 from functools import partial
-from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -29,7 +28,6 @@ from tailrace.graph.ops.primitives import (
     counted,
     filled,
     is_empty,
-    positions,
     reduce,
     reshape,
     window,
@@ -42,12 +40,11 @@ from tailrace.graph.ops.rules import (
     expect_dtype,
     expect_parts,
     expect_rank,
-    product,
 )
-from tailrace.registry import Ints, Shape, ShapeError, Spec, Specs, lowering, op
+from tailrace.registry import Shape, ShapeError, Spec, Specs, lowering, op
 from tailrace.registry.dtypes import COMPLEX, FLOATS, HALVES, INDICES, NUMBERS, REALS, int16, int64
 from tailrace.registry.neutral import neutral
-from tailrace.registry.sizes import Int, decided, provably, sym_min
+from tailrace.registry.sizes import Int, provably, sym_min
 from tailrace.registry.spec import merge_shapes
 
 
@@ -158,7 +155,7 @@ def unsorted_segment(data: Spec, segment_ids: Spec, num_segments: Spec) -> Spec:
     return Spec(data.dtype, _rows(count(num_segments, "num_segments"), row))
 
 
-def _binned(kind: str, rows: Tensor, bins: Tensor, count: int) -> Tensor:
+def binned(kind: str, rows: Tensor, bins: Tensor, count: int) -> Tensor:
     """Merges [m, inner] into [count, inner]. Rows for the bin `count`, one past the end, are dropped."""
     start = neutral(kind, rows.dtype)
     if rows.dtype in FLOATS and kind in ("Max", "Min"):  # TensorFlow starts from a finite extreme here
@@ -172,54 +169,11 @@ def _binned(kind: str, rows: Tensor, bins: Tensor, count: int) -> Tensor:
 def _unsorted_segment(kind: str, data: Tensor, ids: Tensor, count: int, *, specs: Specs) -> Tensor:
     ids = apply("_InRange", cast(ids, int64), np.iinfo(int64).min, count - 1)
     rows = reshape(data, (ids.size, math.prod(specs[0].dims[1:])))
-    return reshape(_binned(kind, rows, ops.SelectV2(ids < 0, count, ids), count), specs[0].dims)
+    return reshape(binned(kind, rows, ops.SelectV2(ids < 0, count, ids), count), specs[0].dims)
 
 
 for _kind in ("Sum", "Prod", "Max", "Min"):
     lowering(f"UnsortedSegment{_kind}", const_inputs=("num_segments",))(partial(_unsorted_segment, _kind))
-
-
-def expect_weights(numbers: Any, weights: Any) -> None:
-    """Of two shapes: there is a weight for each number, or there are none."""
-    size, what = product(weights), "the shapes of the numbers and of their weights"
-    if size is not None and (some := decided(size > 0)) is not False:
-        if some or numbers is None or weights is None or len(numbers) != len(weights) or None in numbers:
-            merge_shapes(numbers, weights if size else None, what)
-        elif sym_min(size, sum(abs(a - b) for a, b in zip(numbers, weights))) != 0:
-            raise ShapeError(f"{what} must be equal")
-
-
-@op("Bincount", types="int32 int32 T", outputs=("bins",), dtypes=REALS)
-def bincount(arr: Spec, size: Spec, weights: Spec) -> Spec:
-    """How often each number below `size` occurs. Unless `weights` is empty, the sum of its weights."""
-    expect_weights(arr.shape, weights.shape)
-    return Spec(weights.dtype, checked([count(size, "size")]))
-
-
-@op("DenseBincount", types="Tidx Tidx T", dtypes=REALS)
-def dense_bincount(input: Spec, size: Spec, weights: Spec, *, binary_output: bool = False) -> Spec:
-    """Bincount, for each row of a matrix on its own. `binary_output` gives 1 for whatever occurs."""
-    expect_rank(input, "input", 0, 2)
-    bins = bincount(input, size, weights).dims
-    return Spec(weights.dtype, None if input.shape is None else checked((*input.shape[:-1], *bins)))
-
-
-def histograms(x: Tensor, rows: Tensor | None, weights: Tensor, shape: Ints, binary: bool) -> Tensor:
-    """Each number counts in its own row of the shape, unless it is past the end of that."""
-    numbers, size, total = cast(x, int64), shape[-1], math.prod(shape)
-    numbers = bins = required(numbers, numbers >= 0, "the value {} is negative, so it has no bin")
-    if rows is not None:
-        bins = numbers + cast(rows, int64) * size
-    given = [] if binary else [flat(weights)]
-    weights = concat([*given, filled(1, weights.dtype, (x.size - sum(w.size for w in given),))], 0)
-    sums = _binned("Sum", reshape(weights, (x.size, 1)), ops.SelectV2(numbers < size, bins, total), total)
-    return reshape(ops.Minimum(sums, 1) if binary else sums, shape)
-
-
-@lowering("Bincount", "DenseBincount", const_inputs=("size",))
-def _bincount(x: Tensor, size: int, weights: Tensor, *, specs: Specs, binary_output: bool = False) -> Tensor:
-    rows = positions(x.shape[0], trailing=1) if specs[0].rank == 2 else None
-    return histograms(x, rows, weights, specs[0].dims, binary_output)
 
 
 @op("DynamicPartition", types="T int32", outputs=("*outputs",))

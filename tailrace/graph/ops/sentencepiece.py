@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from tailrace.graph.ops.attributes import attributes_of
+from tailrace.graph.ops.parameters import parameters_of
 from tailrace.graph.ops.ragged import row_count, splits_for
 from tailrace.graph.ops.rules import expect_dtype, expect_rank
+from tailrace.graph.ops.tables import shared
 from tailrace.registry import DType, Spec, Specs, op
 from tailrace.registry.dtypes import int32, int64, resource, string
 
@@ -15,9 +16,8 @@ ROWS = ("output_values", "output_splits")
 
 
 @op("SentencepieceOp", types="", outputs=("handle",), stateful=True)
-def open_model(
-    *, model: bytes = b"", container: str = "", shared_name: str = "", use_node_name_sharing: bool = False
-) -> Spec:
+@parameters_of(shared)
+def open_model(*, model: bytes = b"", **attrs: Any) -> Spec:
     """The session's tokenizer for a serialized model."""
     return Spec(resource, ())
 
@@ -51,21 +51,10 @@ def tokenize(
     outputs=(*ROWS, "output_offset_starts", "output_offset_limits"),
     stateful=True,
 )
-@attributes_of(tokenize)
-def tokenize_with_offsets(
-    sp_handle: Spec,
-    input: Spec,
-    nbest_size: Spec,
-    alpha: Spec,
-    add_bos: Spec,
-    add_eos: Spec,
-    reverse: Spec,
-    **attrs: Any,
-) -> Specs:
+@parameters_of(tokenize)
+def tokenize_with_offsets(*inputs: Spec, **attrs: Any) -> Specs:
     """Like SentencepieceTokenizeOp, with the bytes at which each piece starts and ends."""
-    inputs = sp_handle, input, nbest_size, alpha, add_bos, add_eos, reverse
-    rows = tokenize(*inputs, **attrs)
-    return [*rows, *[Spec(int64, (None,))] * 2]
+    return [*tokenize(*inputs, **attrs), *[Spec(int64, (None,))] * 2]
 
 
 @op(
@@ -101,17 +90,9 @@ def piece_to_id(sp_handle: Spec, input: Spec) -> Spec:
 
 
 @op("TFText>FastSentencepieceTokenize", types=f"uint8 {ENCODING}", outputs=ROWS)
+@parameters_of(tokenize, without=["sp_handle", "return_nbest"])
 def fast_tokenize(
-    sp_model: Spec,
-    input: Spec,
-    nbest_size: Spec,
-    alpha: Spec,
-    add_bos: Spec,
-    add_eos: Spec,
-    reverse: Spec,
-    *,
-    out_type: DType = int32,
-    Tsplits: DType = int32,
+    sp_model: Spec, input: Spec, *inputs: Spec, out_type: DType = int32, Tsplits: DType = int32
 ) -> Specs:
     """The best ids for each string, by a unigram model that has been converted to a flatbuffer."""
     values = Spec(expect_dtype(out_type, "out_type", [int32]), (None,))

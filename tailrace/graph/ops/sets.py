@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tailrace.graph.ops.attributes import attributes_of
+from tailrace.graph.ops.parameters import parameters_of
 from tailrace.graph.ops.ragged import row_count
 from tailrace.graph.ops.rules import (
     MAX_RANK,
@@ -120,23 +120,15 @@ def count_dense(
 
 
 @op("SparseCountSparseOutput", types="int64 T int64 output_type", outputs=COUNTS, dtypes=INDICES)
-def count_sparse(
-    indices: Spec,
-    values: Spec,
-    dense_shape: Spec,
-    weights: Spec,
-    *,
-    minlength: int = -1,
-    maxlength: int = -1,
-    binary_output: bool,
-) -> Specs:
+@parameters_of(count_dense)
+def count_sparse(indices: Spec, values: Spec, dense_shape: Spec, weights: Spec, **attrs: Any) -> Specs:
     """Like DenseCountSparseOutput, for each index of a sparse tensor's first axis."""
     rank = extent(indices, values, dense_shape)[1]
     return _counts(rank and min(rank, 2), values, weights)
 
 
 @op("RaggedCountSparseOutput", types="int64 T output_type", outputs=COUNTS, dtypes=INDICES)
-@attributes_of(count_sparse)
+@parameters_of(count_sparse)
 def count_ragged(splits: Spec, values: Spec, weights: Spec, **attrs: Any) -> Specs:
     """Like DenseCountSparseOutput, for ragged rows."""
     row_count(splits)

@@ -16,6 +16,7 @@ from tailrace.graph.apply import apply, constant
 from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.arithmetic import cast
+from tailrace.graph.ops.parameters import parameters_of
 from tailrace.graph.ops.primitives import broadcast, entry, is_empty, reshape, view
 from tailrace.graph.ops.rules import checked, dims_of, integers, per_axis
 from tailrace.registry import Dim, Shape, ShapeError, Spec, Specs, lowering, op
@@ -209,24 +210,12 @@ def _strided_slice(input: Tensor, *bounds: Tensor, **masks: int) -> Tensor | Non
 
 
 @op("TensorStridedSliceUpdate", types="T Index Index Index T", rearranges=True)
+@parameters_of(strided_slice)
 def strided_slice_update(
-    input: Spec,
-    begin: Spec,
-    end: Spec,
-    strides: Spec,
-    value: Spec,
-    *,
-    begin_mask: int = 0,
-    end_mask: int = 0,
-    ellipsis_mask: int = 0,
-    new_axis_mask: int = 0,
-    shrink_axis_mask: int = 0,
+    input: Spec, begin: Spec, end: Spec, strides: Spec, value: Spec, **masks: int
 ) -> Spec:
     """`input`, with `value` broadcast over what StridedSlice would read."""
-    shape = _sliced_shape(
-        input, begin, end, strides, begin_mask=begin_mask, end_mask=end_mask, ellipsis_mask=ellipsis_mask,
-        new_axis_mask=new_axis_mask, shrink_axis_mask=shrink_axis_mask,
-    )  # fmt: skip
+    shape = _sliced_shape(input, begin, end, strides, **masks)
     if shape is not None and value.shape is not None:
         sizes = zip(value.shape[::-1], (*shape[::-1], *[1] * len(value.shape)))
         if any(given not in (1, None, n) and n is not None for given, n in sizes):

@@ -23,21 +23,19 @@ from tailrace.graph.ops.irregular import (
     stacked,
     true_places,
 )
-from tailrace.graph.ops.primitives import broadcast, transpose, zeros
-from tailrace.graph.ops.ragged import fill_rows, histogram
+from tailrace.graph.ops.primitives import broadcast, zeros
+from tailrace.graph.ops.ragged import fill_rows
 from tailrace.graph.ops.rules import (
     MAX_RANK,
     checked,
     dims_of,
-    expect_dtype,
     expect_parts,
     expect_rank,
     integers,
     total,
 )
-from tailrace.graph.ops.segments import histograms
 from tailrace.registry import Dim, ShapeError, Spec, Specs, lowering, op
-from tailrace.registry.dtypes import COMPLEX, NUMBERS, bool_, int64
+from tailrace.registry.dtypes import bool_, int64
 from tailrace.registry.sizes import Int, indicator, same, sym_max
 from tailrace.registry.spec import merge_shapes
 
@@ -255,70 +253,3 @@ def _split(
             _slice(indices, values, shape, ops.SelectV2(along, start, 0), ops.SelectV2(along, size, shape))
         )
     return [x for same_parts in zip(*parts) for x in same_parts]
-
-
-@op("SparseTensorDenseMatMul", types="Tindices T int64 T", outputs=("product",), dtypes=NUMBERS)
-def matmul(
-    a_indices: Spec,
-    a_values: Spec,
-    a_shape: Spec,
-    b: Spec,
-    *,
-    adjoint_a: bool = False,
-    adjoint_b: bool = False,
-) -> Spec:
-    """A sparse matrix times a dense one."""
-    expect_dtype(a_indices.dtype, "a_indices")
-    merge_shapes(extent(a_indices, a_values, a_shape)[1:], (2,), "the ranks of the matrices")
-    expect_rank(b, "b", 2)
-    rows, inner = (a_shape.entries() or [None, None])[:: -1 if adjoint_a else 1]
-    depth, columns = dims_of(b, 2)[:: -1 if adjoint_b else 1]
-    merge_shapes((inner,), (depth,), "the inner sizes")
-    return Spec(b.dtype, checked((rows, columns)))
-
-
-@lowering("SparseTensorDenseMatMul", const_inputs=("a_shape",))
-def _matmul(
-    indices: Tensor,
-    values: Tensor,
-    shape: list[int],
-    b: Tensor,
-    *,
-    adjoint_a: bool,
-    adjoint_b: bool,
-    specs: Specs,
-) -> Tensor | None:
-    if b.dtype in COMPLEX:
-        return None
-    count, table = specs[0].dims[0], transpose(b, (1, 0)) if adjoint_b else b
-    ids, picks = column(indices, int(adjoint_a)), column(indices, int(not adjoint_a))
-    ids = apply("_InRange", cast(ids, int64), 0, count - 1)
-    return cast(apply("_Bag", table, picks, ids, [values], count=count, kind="Sum", ordered=False), b.dtype)
-
-
-@op("SparseBincount", types="int64 Tidx int64 Tidx T")
-def bincount(
-    indices: Spec, values: Spec, dense_shape: Spec, size: Spec, weights: Spec, *, binary_output: bool = False
-) -> Spec:
-    """How often each number below `size` occurs in a vector or in each row, or the sum of its weights."""
-    _, rank = extent(indices, values, dense_shape)
-    if rank not in (None, 1, 2):
-        raise ShapeError(f"the sparse tensor must have rank 1 or 2, but has {rank}")
-    counts = histogram((dense_shape.entries() or [None])[0], values, size, weights)
-    return Spec(counts.dtype, None if rank is None else counts.dims[-rank:])
-
-
-@lowering("SparseBincount", const_inputs=("dense_shape", "size"))
-def _bincount(
-    indices: Tensor,
-    values: Tensor,
-    shape: list[int],
-    size: int,
-    weights: Tensor,
-    *,
-    binary_output: bool,
-    specs: Specs,
-) -> Tensor:
-    rows = apply("_InRange", column(indices, 0), 0, shape[0] - 1) if len(shape) == 2 else None
-    values = primitives.reshape(values, indices.shape[:1])
-    return histograms(values, rows, weights, specs[0].dims, binary_output)

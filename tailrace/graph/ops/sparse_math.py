@@ -10,12 +10,12 @@ from tailrace.graph.apply import apply, constant
 from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.arithmetic import cast, widen
-from tailrace.graph.ops.irregular import flat, places_in, required, rows_at, scattered, true_places
-from tailrace.graph.ops.primitives import concat, counted, filled, reshape, window, zeros
-from tailrace.graph.ops.rules import axis_index, checked, expect_dtype, expect_rank, integers
+from tailrace.graph.ops.irregular import column, flat, places_in, required, rows_at, scattered, true_places
+from tailrace.graph.ops.primitives import concat, counted, filled, reshape, transpose, window, zeros
+from tailrace.graph.ops.rules import axis_index, checked, dims_of, expect_dtype, expect_rank, integers
 from tailrace.graph.ops.sparse import PARTS, extent, parts_of
 from tailrace.registry import Dim, ShapeError, Spec, Specs, lowering, op
-from tailrace.registry.dtypes import FLOATS, HALVES, NUMBERS, REALS, bool_, int64
+from tailrace.registry.dtypes import COMPLEX, FLOATS, HALVES, NUMBERS, REALS, bool_, int64
 from tailrace.registry.spec import merge_shapes
 
 ONE, TWO = "int64 T int64", "int64 T int64 int64 T int64"
@@ -206,3 +206,42 @@ def reduce_to_sparse(
     shape = Spec(int64, input_shape.shape)  # its sizes need not fit in memory
     rank = reduce(input_indices, input_values, shape, reduction_axes, keep_dims=keep_dims).rank
     return parts_of(None, rank, input_values)
+
+
+@op("SparseTensorDenseMatMul", types="Tindices T int64 T", outputs=("product",), dtypes=NUMBERS)
+def matmul(
+    a_indices: Spec,
+    a_values: Spec,
+    a_shape: Spec,
+    b: Spec,
+    *,
+    adjoint_a: bool = False,
+    adjoint_b: bool = False,
+) -> Spec:
+    """A sparse matrix times a dense one."""
+    expect_dtype(a_indices.dtype, "a_indices")
+    merge_shapes(extent(a_indices, a_values, a_shape)[1:], (2,), "the ranks of the matrices")
+    expect_rank(b, "b", 2)
+    rows, inner = (a_shape.entries() or [None, None])[:: -1 if adjoint_a else 1]
+    depth, columns = dims_of(b, 2)[:: -1 if adjoint_b else 1]
+    merge_shapes((inner,), (depth,), "the inner sizes")
+    return Spec(b.dtype, checked((rows, columns)))
+
+
+@lowering("SparseTensorDenseMatMul", const_inputs=("a_shape",))
+def _matmul(
+    indices: Tensor,
+    values: Tensor,
+    shape: list[int],
+    b: Tensor,
+    *,
+    adjoint_a: bool,
+    adjoint_b: bool,
+    specs: Specs,
+) -> Tensor | None:
+    if b.dtype in COMPLEX:
+        return None
+    count, table = specs[0].dims[0], transpose(b, (1, 0)) if adjoint_b else b
+    ids, picks = column(indices, int(adjoint_a)), column(indices, int(not adjoint_a))
+    ids = apply("_InRange", cast(ids, int64), 0, count - 1)
+    return cast(apply("_Bag", table, picks, ids, [values], count=count, kind="Sum", ordered=False), b.dtype)

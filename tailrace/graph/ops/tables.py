@@ -2,25 +2,36 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
+from tailrace.graph.ops.parameters import parameters_of
 from tailrace.graph.ops.rules import expect_dtype, expect_rank
 from tailrace.registry import DType, Shape, ShapeError, Spec, Specs, op
 from tailrace.registry.dtypes import INDICES, PLAIN, int64, resource, string
 from tailrace.registry.spec import Contents, merge_shapes
 
+declare = partial(op, outputs=("table_handle",), stateful=True)
 
-@op("MutableHashTableOfTensorsV2", types="", outputs=("table_handle",), stateful=True)
-def table_of_tensors(
-    *,
-    container: str = "",
-    shared_name: str = "",
-    use_node_name_sharing: bool = False,
-    key_dtype: DType,
-    value_dtype: DType,
-    value_shape: Shape = (),
-) -> Spec:
-    """Like MutableHashTableV2, with a tensor for each key."""
+
+def shared(*, container: str = "", shared_name: str = "", use_node_name_sharing: bool = False) -> None:
+    """The attributes by which nodes find the same resource."""
+
+
+@declare("AnonymousMutableHashTableOfTensors")
+def anonymous_of_tensors(*, key_dtype: DType, value_dtype: DType, value_shape: Shape = ()) -> Spec:
+    """Like MutableHashTableOfTensorsV2, but a new table each time that it runs."""
+    return _handle(key_dtype, value_dtype, value_shape)
+
+
+@declare("AnonymousHashTable")
+@declare("AnonymousMutableHashTable")
+def anonymous(*, key_dtype: DType, value_dtype: DType) -> Spec:
+    """A new table each time that it runs."""
+    return _handle(key_dtype, value_dtype)
+
+
+def _handle(key_dtype: DType, value_dtype: DType, value_shape: Shape = (), **others: Any) -> Spec:
     expect_dtype(key_dtype, "key_dtype", INDICES | {string})
     expect_dtype(value_dtype, "value_dtype", PLAIN | {string})
     if value_shape is None or None in value_shape:
@@ -28,71 +39,45 @@ def table_of_tensors(
     return Spec(resource, (), contents=Contents(value_dtype, value_shape, None))
 
 
-@op("HashTableV2", types="", outputs=("table_handle",), stateful=True)
-@op("MutableHashTableV2", types="", outputs=("table_handle",), stateful=True)
-def table(
-    *,
-    container: str = "",
-    shared_name: str = "",
-    use_node_name_sharing: bool = False,
-    key_dtype: DType,
-    value_dtype: DType,
-) -> Spec:
+@declare("HashTableV2")
+@declare("MutableHashTableV2")
+@parameters_of(shared, anonymous)
+def table(**attrs: Any) -> Spec:
     """The session's table called `shared_name`, or else called like the node. A fixed one is filled once."""
-    return table_of_tensors(key_dtype=key_dtype, value_dtype=value_dtype)
+    return _handle(**attrs)
 
 
-@op("AnonymousMutableHashTableOfTensors", types="", outputs=("table_handle",), stateful=True)
-def anonymous_of_tensors(*, key_dtype: DType, value_dtype: DType, value_shape: Shape = ()) -> Spec:
-    """Like MutableHashTableOfTensorsV2, but a new table each time that it runs."""
-    return table_of_tensors(key_dtype=key_dtype, value_dtype=value_dtype, value_shape=value_shape)
+@declare("MutableHashTableOfTensorsV2")
+@parameters_of(shared, anonymous_of_tensors)
+def table_of_tensors(**attrs: Any) -> Spec:
+    """Like MutableHashTableV2, with a tensor for each key."""
+    return _handle(**attrs)
 
 
-@op("AnonymousHashTable", types="", outputs=("table_handle",), stateful=True)
-@op("AnonymousMutableHashTable", types="", outputs=("table_handle",), stateful=True)
-def anonymous(*, key_dtype: DType, value_dtype: DType) -> Spec:
-    """A new table each time that it runs."""
-    return table_of_tensors(key_dtype=key_dtype, value_dtype=value_dtype)
-
-
-@op("AnonymousMutableDenseHashTable", types="key_dtype key_dtype", outputs=("table_handle",), stateful=True)
+@declare("AnonymousMutableDenseHashTable", types="key_dtype key_dtype")
+@parameters_of(anonymous_of_tensors)
 def anonymous_dense(
     empty_key: Spec,
     deleted_key: Spec,
     *,
-    key_dtype: DType,
-    value_dtype: DType,
-    value_shape: Shape = (),
     initial_num_buckets: int = 131072,
     max_load_factor: float = 0.8,
+    **attrs: Any,
 ) -> Spec:
     """Like MutableDenseHashTableV2, but a new table each time that it runs."""
-    expect_dtype(empty_key.dtype, "empty_key", [key_dtype])
+    expect_dtype(empty_key.dtype, "empty_key", [attrs["key_dtype"]])
     expect_rank(empty_key, "empty_key", 0, 1)
     merge_shapes(empty_key.shape, deleted_key.shape, "the shapes of empty_key and deleted_key")
-    handle = table_of_tensors(key_dtype=key_dtype, value_dtype=value_dtype, value_shape=value_shape)
+    handle = _handle(**attrs)
     # Where a key is a vector, the shape of what is found does not follow from that of a value.
     return handle if empty_key.shape == () else Spec(resource, ())
 
 
-@op("MutableDenseHashTableV2", types="key_dtype key_dtype", outputs=("table_handle",), stateful=True)
-def dense_table(
-    empty_key: Spec,
-    deleted_key: Spec,
-    *,
-    container: str = "",
-    shared_name: str = "",
-    use_node_name_sharing: bool = False,
-    key_dtype: DType,
-    value_dtype: DType,
-    value_shape: Shape = (),
-    initial_num_buckets: int = 131072,
-    max_load_factor: float = 0.8,
-) -> Spec:
+@declare("MutableDenseHashTableV2", types="key_dtype key_dtype")
+@parameters_of(shared, anonymous_dense)
+def dense_table(*inputs: Spec, **attrs: Any) -> Spec:
     """A mutable table whose keys may be vectors. It imports buckets, which two keys mark as free."""
-    return anonymous_dense(
-        empty_key, deleted_key, key_dtype=key_dtype, value_dtype=value_dtype, value_shape=value_shape
-    )
+    return anonymous_dense(*inputs, **attrs)
 
 
 @op("LookupTableFindV2", types="resource Tin Tout", outputs=("values",), stateful=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tailrace.graph.ops.attributes import attributes_of
+from tailrace.graph.ops.parameters import parameters_of
 from tailrace.graph.ops.ragged import row_count, splits_for
 from tailrace.graph.ops.rules import expect_choice, expect_rank
 from tailrace.registry import DType, Spec, Specs, op
@@ -30,7 +30,7 @@ def decode(
 
 
 @op("UnicodeDecodeWithOffsets", types="string", outputs=("row_splits", "char_values", "char_to_byte_starts"))
-@attributes_of(decode)
+@parameters_of(decode)
 def decode_with_offsets(input: Spec, **attrs: Any) -> Specs:
     """Like UnicodeDecode, with the byte at which each character starts."""
     return *decode(input, **attrs), Spec(int64, (None,))

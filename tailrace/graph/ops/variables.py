@@ -8,7 +8,7 @@ import numpy as np
 
 from tailrace.graph.node import Node, Tensor
 from tailrace.graph.ops import gathers
-from tailrace.graph.ops.attributes import attributes_of
+from tailrace.graph.ops.parameters import parameters_of
 from tailrace.graph.ops.rules import MAX_RANK, expect_choice, expect_dtype, expect_rank, expect_shape
 from tailrace.graph.ops.shapes import shape_
 from tailrace.graph.ops.slices import strided_slice_update
@@ -91,7 +91,7 @@ def gather_nd(resource: Spec, indices: Spec, *, dtype: DType) -> Spec:
 
 
 @op("ResourceStridedSliceAssign", types="resource Index Index Index T", outputs=(), assigns=True)
-@attributes_of(strided_slice_update)
+@parameters_of(strided_slice_update)
 def strided_slice_assign(ref: Spec, begin: Spec, end: Spec, strides: Spec, value: Spec, **attrs: Any) -> None:
     """Broadcasts `value` over what StridedSlice would read of the variable."""
     strided_slice_update(read(ref, dtype=value.dtype), begin, end, strides, value, **attrs)

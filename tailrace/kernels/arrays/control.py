@@ -47,8 +47,8 @@ def fail(*, error: Error) -> None:
     raise error.copy()
 
 
-@kernel("_Truth", device="cpu")
-def truth_value(x: Array) -> Array:
+@kernel("ToBool", device="cpu")
+def to_bool(x: Array) -> Array:
     return np.array(truth(x))
 
 

@@ -107,7 +107,7 @@ def _known_arm(plan: Specializer, node: Node, index: PlanTensor) -> int | None:
 
 def _arm_index(node: Node, selector: PlanTensor) -> PlanTensor:
     if node.op == "If":
-        return ops.Cast(apply("_Truth", selector), DstT=int32)
+        return ops.Cast(apply("ToBool", selector), DstT=int32)
     OPS["Case"].infer([selector.spec], {"blocks": (Block(),)})
     index, last = ops.EnsureShape(selector, shape=()), len(node.blocks) - 1
     return ops.SelectV2((index >= 0) & (index < last), index, last)

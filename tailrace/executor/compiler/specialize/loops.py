@@ -133,7 +133,7 @@ class Loop:
             variables = self._put_together(condition.params)
             states = [plan.stand_ins[handle.node] for handle in self.handles]
             results = plan.visit(node.blocks[0], variables)
-            condition.results = [apply("_Truth", results[0] if results else False)]
+            condition.results = [apply("ToBool", results[0] if results else False)]
         for handle, items in zip(self.handles, states):
             if plan.stand_ins[handle.node] is not items:  # a condition hands nothing on
                 lists.start_again(plan, items)

@@ -122,11 +122,6 @@ def jpeg_shape(contents: np.ndarray, *, output_type: DType) -> np.ndarray:
 kernel("EncodeJpeg", device="cpu")(jpeg.encode)
 
 
-@kernel("EncodeJpegVariableQuality", device="cpu", const_inputs=("quality",))
-def encode_jpeg_at(image: np.ndarray, quality: int) -> bytes:
-    return jpeg.encode(image, quality=quality)
-
-
 @kernel("EncodePng", device="cpu")
 def encode_png(images: np.ndarray, *, compression: int) -> np.ndarray:
     files = [png.encode(image, compression) for image in images.reshape(-1, *images.shape[-3:])]

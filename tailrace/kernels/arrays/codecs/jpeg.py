@@ -131,13 +131,13 @@ def encode(
     image: np.ndarray,
     *,
     quality: int,
-    progressive: bool = False,
-    optimize_size: bool = False,
-    chroma_downsampling: bool = True,
-    density_unit: str = "in",
-    x_density: int = 300,
-    y_density: int = 300,
-    xmp_metadata: bytes = b"",
+    progressive: bool,
+    optimize_size: bool,
+    chroma_downsampling: bool,
+    density_unit: str,
+    x_density: int,
+    y_density: int,
+    xmp_metadata: bytes,
 ) -> bytes:
     options: dict[str, Any] = {"quality": quality, "progressive": progressive, "optimize": optimize_size}
     if not chroma_downsampling:
