@@ -341,6 +341,29 @@ def test_verify_names_the_first_node_that_differs(cli, against, scratch_registry
     assert "the first node that differs is culprit (Selu)" in said.out
 
 
+@pytest.mark.parametrize(("precision", "least", "most"), [("float16", 1e-5, 1e-3), ("bfloat16", 1e-3, 1e-2)])
+def test_verify_says_what_a_precision_costs(cli, precision, least, most):
+    with tr.Graph() as graph:
+        x = tr.placeholder("float32", [32, 64], name="x")
+        tr.matmul(x, np.random.default_rng(0).standard_normal((64, 64), np.float32), name="y")
+    graph.save("model.pb")
+    words = "verify", "model.pb", "--against", "reference", "--precision", precision
+    report = cli(*words, "--json").json
+    (cost,) = report["precision_cost"].values()
+    assert report["agrees"] and least < cost["relative_error"] < most and 0.9999 < cost["least_cosine"] < 1
+    assert f"{precision} against float32" in cli(*words).out
+    assert cli(*words, "--atol", 1e-7, "--rtol", 0).status == 1
+
+
+def test_verify_counts_what_overflows_a_half(cli):
+    with tr.Graph() as graph:
+        x = tr.placeholder("float32", [32, 64], name="x")
+        tr.matmul(x + 1e5, np.ones((64, 64), np.float32), name="y")
+    graph.save("model.pb")
+    said = cli("verify", "model.pb", "--against", "reference", "--precision", "float16", "--json")
+    assert said.status == 1 and json.loads(said.out)["precision_cost"]["y"]["no_longer_finite"] == 32 * 64
+
+
 @pytest.mark.tensorflow
 def test_verify_gives_tensorflow_the_checkpoint_that_was_loaded(cli):
     shutil.copytree(MODELS / "training", "training")

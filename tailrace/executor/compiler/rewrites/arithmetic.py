@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from tailrace.executor.compiler.rewrites.rule import rewrite
 from tailrace.graph.apply import apply
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.primitives import reshape
-from tailrace.registry import Ints, Specs
+from tailrace.registry import Specs
 from tailrace.registry.inference import SMALL
 from tailrace.registry.layout import Layout, merge_axes
 from tailrace.registry.sizes import provably, same, split_by
@@ -33,7 +33,7 @@ def absorb_padding(node: PlanNode) -> Tensor | None:
     """A convolution pads with zeros by itself."""
     if (found := _unpadded(node)) is None or found.fill.any():
         return None
-    return apply(node.op, found.image, node.inputs[1], **node.attrs | {"before": found.before})
+    return apply(node.op, found.image, node.inputs[1], **found.attrs)
 
 
 @rewrite("_Pool")
@@ -41,21 +41,19 @@ def skip_padding(node: PlanNode) -> Tensor | None:
     """Padding that can never be a window's maximum, as zeros after a ReLU cannot, need not be made."""
     if node.attrs["kind"] != "Max" or (found := _unpadded(node)) is None:
         return None
-    image, fill, before = found
+    image, fill, attrs = found
     least = 0 if image.base.node.op in ("Relu", "Relu6") and not image.base.node.island else -np.inf
-    axes = zip(image.shape[1:4], before, *[node.attrs[name] for name in ("window", "strides", "size")])
+    axes = zip(image.shape[1:4], *[attrs[name] for name in ("before", "window", "strides", "size")])
     meets = all(
         provably(a < taps) and provably((count - 1) * step - a < n) for n, a, taps, step, count in axes
     )
-    return (
-        apply("_Pool", image, **node.attrs | {"before": before}) if meets and (fill <= least).all() else None
-    )
+    return apply("_Pool", image, **attrs) if meets and (fill <= least).all() else None
 
 
 class _Unpadded(NamedTuple):
     image: PlanTensor
     fill: np.ndarray
-    before: Ints  # all the padding that lies in front of it, the node's own included
+    attrs: dict[str, Any]  # the node's, with the margin in its padding
 
 
 def _unpadded(node: PlanNode) -> _Unpadded | None:
@@ -80,4 +78,4 @@ def _unpadded(node: PlanNode) -> _Unpadded | None:
     if not (alike and inside and same(shape[::4], x.shape[::4]) and provably(image.size > 0)):
         return None
     before = tuple(a + b for a, b in zip(node.attrs["before"], corner[1:4]))
-    return _Unpadded(reshape(image, shape), fill, before)
+    return _Unpadded(reshape(image, shape), fill, node.attrs | {"before": before})
