@@ -6,6 +6,7 @@ through these steps.
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -84,6 +85,7 @@ def _specialize(plan: Specializer, block: Block, feeds: Specs) -> None:
     prune(plan.root, kept := set[Any]())
     choices = plan.choices
     read = {(node.origin, node.op) for node in plan.stand_ins if node in kept}
+    read |= _repeating_work(plan, kept)
     settled = {symbol.name for symbol in plan.variables if symbol.low == symbol.high}
     aliases = dict(plan.equal_variables())
     if read or not settled <= choices.pinned or not aliases.items() <= choices.aliases.items():
@@ -91,6 +93,17 @@ def _specialize(plan: Specializer, block: Block, feeds: Specs) -> None:
         choices.declined |= read
         choices.pinned |= settled
         raise Retry
+
+
+def _repeating_work(plan: Specializer, kept: set[Any]) -> set[tuple[Node, str]]:
+    """The fused nodes that would do the work of a node that something else needs."""
+    fused = {node: parts for node, parts in plan.absorbed.items() if node in kept}
+    uses = Counter([part for parts in fused.values() for part in parts])
+    return {
+        (node.origin, node.op)
+        for node, parts in fused.items()
+        if any(x in kept or uses[x] > 1 for x in parts)
+    }
 
 
 def feed_specs(block: Block, signature: Signature, values: Sequence[int], plan: Specializer) -> Specs:

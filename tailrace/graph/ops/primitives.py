@@ -121,6 +121,23 @@ def _attention(
     return Spec(q.dtype, (*batch[:query_axis], m, *batch[query_axis:], v.dims[-1]))
 
 
+@op("_CachedAttention", types="T T T T T *Toperands")
+def _cached_attention(
+    q: Spec,
+    k: Spec,
+    v: Spec,
+    new_k: Spec,
+    new_v: Spec,
+    operands: Specs,
+    *,
+    scores: Any,
+    weights: Any,
+    query_axis: int,
+) -> Spec:
+    """_Attention, where further keys and values follow those of a cache without being joined to them."""
+    return _attention(q, k, v, operands, scores=scores, weights=weights, query_axis=query_axis)
+
+
 # The windowed ops take [batch, depth, height, width, channels]; a 2-D op has a depth of 1. `before` is
 # the padding in front of each of the three spatial axes, and `size` is the output's extent along them.
 

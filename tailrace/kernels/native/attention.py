@@ -15,6 +15,8 @@ NaN and infinities behave as they do step by step. In a row whose largest score 
 softmax is NaN, and yet the result is zero if `weights` selects none of it. A weight of zero does not hide
 a NaN or an infinity in v.
 
+`_CachedAttention` has further keys and values, new_k and new_v, that follow k and v. The operands span both.
+
 A kernel may return NotImplemented, and the steps are then planned one by one.
 """
 

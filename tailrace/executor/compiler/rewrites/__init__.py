@@ -5,6 +5,7 @@ The only state that they keep is in stand-ins: see specialize/lists.py.
 
 from tailrace.executor.compiler.rewrites import (
     arithmetic,
+    attention,
     bags,
     concats,
     lists,
@@ -23,6 +24,7 @@ from tailrace.executor.compiler.specialize.specializer import Rule
 # An op's rules are tried in this order.
 _ORDER = [
     arithmetic.times_one, arithmetic.absorb_padding, arithmetic.skip_padding,
+    attention.fuse_attention,
     bags.look_up_directly, bags.sum_from_table, bags.scatter_from_table, bags.reduce_from_table,
     bags.repeat_without_tiling, bags.count_filled_rows, bags.stay_on_gpu,
     concats.slice_parts, concats.rejoin_parts, concats.multiply_parts, concats.gather_before_transposing,
@@ -41,6 +43,7 @@ _ORDER = [
     variables.find_variable, variables.freeze_variable, variables.gather_frozen, variables.gather_assigned,
     views.follow_counter, views.compose_views, views.transpose_afterwards, views.compute_only_kept_rows,
     views.take_at_known_place, views.take_everything, views.take_from_view,
+    views.skip_copy, views.scan_once,
 ]  # fmt: skip
 
 RULES: dict[str, list[Rule]] = {}

@@ -56,6 +56,30 @@ def compose_views(node: PlanNode) -> Tensor | None:
     return view(apply("_Copy", x), layout) if composed is None else view(x.base, composed)
 
 
+@rewrite("_View")
+def skip_copy(node: PlanNode) -> Tensor | None:
+    """A view that puts a copy's elements back as they lay has no need of the copy."""
+    (x,), layout = node.inputs, node.attrs["layout"]
+    if x.node.op != "_Copy" or x.node.island:
+        return None
+    (source,) = x.node.inputs
+    composed = source.layout.compose(layout)
+    return view(source.base, composed) if composed is not None and composed.contiguous else None
+
+
+@rewrite("_Scan")
+def scan_once(node: PlanNode) -> Tensor | None:
+    """Lines that repeat have one scan. Keras makes a causal mask by scanning a square of ones."""
+    (x,) = node.inputs
+    distinct = x.layout
+    for axis in (0, 2):
+        if same(distinct.strides[axis], 0) and provably(x.shape[axis] > 0):
+            distinct = distinct.window(axis, 0, 1)
+    if same(distinct.shape, x.shape):
+        return None
+    return broadcast(apply("_Scan", view(x.base, distinct), **node.attrs), x.shape)
+
+
 @rewrite(*[name for name, op in OPS.items() if op.formula and not op.stateful])
 def transpose_afterwards(node: PlanNode) -> Tensor | None:
     """The work can then join whatever made its operand, and the transposition can cancel the next."""

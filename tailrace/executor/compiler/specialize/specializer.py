@@ -71,6 +71,8 @@ class Specializer(PlanBuilder):
         self.values: dict[Tensor, PlanTensor] = {}  # for each tensor of the source
         self.shared: set[Tensor] = set()  # those whose data more than one node of the source reads
         self.stand_ins: dict[Node, Any] = {}  # lists and TensorArrays, with their items. See lists.py
+        # For a node that a rule has fused, those whose work it takes over. It is declined if they stay too.
+        self.absorbed: dict[PlanNode, Sequence[PlanNode]] = {}
         self.loops: dict[Node, Any] = {}  # for those of the source, what their last visit has found to change
         self.symbolic = Values(self)
         self._operations: dict[Any, Operation] = {}
