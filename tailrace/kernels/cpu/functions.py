@@ -94,10 +94,20 @@ def exp(x: Value) -> Value:
     return where(x <= high, where(x < low, 0, y), x + math.inf)
 
 
+def exp_below_one(x: Value) -> Value:
+    """For an x that is not positive, as in a softmax."""
+    exponent, r = _split_exp(x)
+    return where(x < FORMATS[x.dtype].exp_range[0], 0, _exp_series(r, 0) * _power_of_two(exponent, x.dtype))
+
+
+def _power_of_two(exponent: Value, dtype: DType) -> Value:
+    return (exponent + int(np.array(1, dtype).view(exponent.dtype))).bitcast(dtype)
+
+
 def _small_expm1(x: Value) -> Value:
     """For an x whose exponential is far from the ends of the range."""
     exponent, r = _split_exp(x)
-    scale = (exponent + int(np.array(1, x.dtype).view(exponent.dtype))).bitcast(x.dtype)
+    scale = _power_of_two(exponent, x.dtype)
     return fma(scale, fma(r * r, _exp_series(r, 2), r), scale - 1)
 
 
