@@ -8,7 +8,7 @@ with tensorflow-text too. OpenVINO is a peer if the first has it.
 
 Every setting of every runtime has a fresh process, and a peer's figure is that of its best setting whose
 answers are right. Figures are kept in the --results file, and a model that is already there is not run again
-unless --only names it. --write puts the tables into the page; chart.py then redraws its picture.
+unless --only names it. --write updates the page and the README; chart.py then redraws the picture.
 """
 
 from __future__ import annotations
@@ -207,6 +207,8 @@ def main() -> str | None:
         print(text := tables.TABLES[part](results[part]), end="\n\n")
         if args.write and not failed:
             tables.write(part, text)
+    if args.write and not failed and results.get("shapes") and results.get("models"):
+        tables.write("headline", tables.headline(results["shapes"], results["models"]), tables.README)
     return f"no right answers on both sides for {', '.join(failed)}" if failed else None
 
 

@@ -1,4 +1,4 @@
-"""The Markdown tables of docs/performance.md that cpu.py fills, each between a pair of comments there."""
+"""The Markdown that cpu.py writes into docs/performance.md and the README, between pairs of comments."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-PAGE = Path(__file__).resolve().parents[1] / "docs/performance.md"
+ROOT = Path(__file__).resolve().parents[1]
+PAGE, README = ROOT / "docs/performance.md", ROOT / "README.md"
 NAMES = {
     "tensorflow": "TensorFlow",
     "jax": "JAX",
@@ -26,10 +27,10 @@ def section(page: str, part: str) -> re.Match[str]:
     return re.search(rf"(?<=<!-- {part} -->\n).*?(?=\n<!-- end -->)", page, re.DOTALL)
 
 
-def write(part: str, text: str) -> None:
-    page = PAGE.read_text(encoding="utf-8")
+def write(part: str, text: str, path: Path = PAGE) -> None:
+    page = path.read_text(encoding="utf-8")
     old = section(page, part)
-    PAGE.write_text(page[: old.start()] + text + page[old.end() :], encoding="utf-8")
+    path.write_text(page[: old.start()] + text + page[old.end() :], encoding="utf-8")
 
 
 def cores() -> int:
@@ -69,6 +70,10 @@ def leads(rows: Rows, key: str, peer: str = "peer") -> str:
     return f"{geometric_mean(each):.1f}x in geometric mean, from {min(each):.1f}x to {max(each):.1f}x"
 
 
+def memory(rows: Rows) -> str:
+    return f"{1 / geometric_mean(lead(row, 'memory') for row in rows.values()):.0%}"
+
+
 def setting(row: dict[str, Any]) -> str:
     return f"{row['peer']['version'].rpartition('.')[0]}, {row['peer']['setting']}"
 
@@ -92,10 +97,9 @@ def fixed_shape(rows: Rows, peer: str) -> str:
         + [*pair(row, "first"), *pair(row, "memory")]
         for name, row in rows.items()
     ]
-    memory = 1 / geometric_mean(lead(row, "memory") for row in rows.values())
     summary = (
         f"the lead when warm is {leads(rows, 'warm')}. The first answer comes sooner by"
-        f" {leads(rows, 'first')}, in {memory:.0%} of the memory."
+        f" {leads(rows, 'first')}, in {memory(rows)} of the memory."
     )
     if others := [row["openvino"] for row in rows.values() if "openvino" in row]:
         head += " | OpenVINO, ms"
@@ -117,6 +121,23 @@ def yardstick(rows: Rows) -> str:
     return table(
         "Row | us | Fastest peer | Lead | Copies", cells, f"the leads in geometric mean are: {means}."
     )
+
+
+def headline(shapes: Rows, models: Rows) -> str:
+    def row(measure: str, rows: Rows, key: str) -> str:
+        each = [lead(row, key) for row in rows.values()]
+        return f"| {measure} | {min(each):.1f}x | {geometric_mean(each):.1f}x |"
+
+    lines = [
+        f"On {processor()}, against TensorFlow at the best of its settings for each model:",
+        "",
+        "| Measure | Least lead | Geometric mean |",
+        "|---|--:|--:|",
+        row(f"A new shape on each request, {len(shapes)} models", shapes, "mean"),
+        row(f"One shape, warm, {len(models)} models", models, "warm"),
+        row(f"From import to first answer, in {memory(models)} of the memory", models, "first"),
+    ]
+    return "\n".join(lines)
 
 
 TABLES = {
