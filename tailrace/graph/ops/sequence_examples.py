@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from tailrace.graph.ops.features import FEATURE_TYPES, PARSED, expect_keys, parse_v2
+from tailrace.graph.ops.examples import FEATURE_TYPES, PARSED, expect_keys, parse_v2
 from tailrace.graph.ops.rules import checked, expect_dtype, expect_rank
 from tailrace.registry import DTypes, ShapeError, Shapes, Spec, Specs, op
 from tailrace.registry.dtypes import bool_, int64, string

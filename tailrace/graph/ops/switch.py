@@ -1,4 +1,4 @@
-"""TensorFlow 1's conditionals. They have no kernels: `graph.conds` turns them into If and Case."""
+"""TensorFlow 1's conditionals. They have no kernels: graph/passes/conds.py turns them into If and Case."""
 
 from __future__ import annotations
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from tailrace.kernels.arrays.primitives import check_indices
+from tailrace.kernels.arrays.indices import check_indices
 from tailrace.registry import Array, kernel
 
 

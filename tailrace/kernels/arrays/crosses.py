@@ -8,7 +8,7 @@ from functools import partial, reduce
 import numpy as np
 
 from tailrace.kernels.arrays.hashes import fingerprint, keyed
-from tailrace.kernels.arrays.primitives import check_indices
+from tailrace.kernels.arrays.indices import check_indices
 from tailrace.kernels.arrays.ragged import Parts, as_sparse, coordinates, lengths_of, splits_of
 from tailrace.kernels.arrays.strings import each
 from tailrace.kernels.context import Context

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tailrace.kernels.arrays import primitives
+from tailrace.kernels.arrays.indices import check_indices, row_numbers
 from tailrace.registry import Array, Ints, Specs, kernel
 
 
@@ -20,7 +21,7 @@ def gather(
     if not specs[0].size:
         return xp.empty(specs[0].shape, params.dtype)
     if xp is np and not batch_dims:
-        primitives.check_indices(indices, params.shape[axis])
+        check_indices(indices, params.shape[axis])
         return params.take(indices, axis)
     batch, axis = math.prod(indices.shape[:batch_dims]), axis % params.ndim
     x = params.reshape(batch, -1, params.shape[axis], math.prod(params.shape[axis + 1 :]))
@@ -32,9 +33,9 @@ def gather_nd(params: Array, indices: Array, *, bad_indices_policy: str, xp: Any
     leading = params.shape[: indices.shape[-1]]
     table = params.reshape(math.prod(leading), *params.shape[len(leading) :])
     if bad_indices_policy != "IGNORE":
-        return table.take(primitives.row_numbers(xp, indices, leading), axis=0).reshape(specs[0].shape)
+        return table.take(row_numbers(xp, indices, leading), axis=0).reshape(specs[0].shape)
     out, inside = primitives.zeros(xp, specs[0].dims, params.dtype), _inside(xp, indices, leading)
-    out[inside] = table.take(primitives.row_numbers(xp, indices[inside], leading), axis=0)
+    out[inside] = table.take(row_numbers(xp, indices[inside], leading), axis=0)
     return out
 
 
@@ -52,7 +53,7 @@ def tensor_scatter(
         indices, updates = indices[inside], updates[inside]
     if not updates.size:
         return tensor
-    places, table = primitives.row_numbers(np, indices, leading), tensor.reshape(math.prod(leading), -1)
+    places, table = row_numbers(np, indices, leading), tensor.reshape(math.prod(leading), -1)
     return primitives.scatter(table, places, updates.reshape(len(places), -1), kind=kind).reshape(
         tensor.shape
     )

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from tailrace.kernels.arrays.primitives import check_indices, descends, scatter
+from tailrace.kernels.arrays.indices import check_indices, descends
+from tailrace.kernels.arrays.primitives import scatter
 from tailrace.kernels.arrays.ragged import Parts, coordinates, lengths_of
 from tailrace.kernels.arrays.searches import first_places
 from tailrace.registry import Error, kernel

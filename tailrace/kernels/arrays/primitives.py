@@ -1,4 +1,4 @@
-"""Array kernels for the primitives that move, reduce and accumulate, and what other kernels share."""
+"""Array kernels for the primitives that move, reduce and accumulate."""
 
 from __future__ import annotations
 
@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from tailrace.kernels.arrays.indices import check_indices
 from tailrace.kernels.sharding import Cost, parallel_for
-from tailrace.registry import Array, DType, Error, Ints, kernel
+from tailrace.registry import Array, DType, Ints, kernel
 from tailrace.registry.dtypes import COMPLEX, FLOATS, HALVES, complex128, float32, float64, string, widened
 from tailrace.registry.layout import Layout
 from tailrace.registry.neutral import neutral
@@ -37,49 +38,6 @@ def by_rows(function: Callable[[Array], Array], x: Array, out: Array, cycles: fl
 
 def zeros(xp: Any, shape: Sequence[int], dtype: DType) -> Array:
     return np.full(shape, b"", string) if dtype == string else xp.zeros(shape, dtype)
-
-
-def all_within(indices: Array, count: int) -> bool:
-    if not indices.size:
-        return True
-    if isinstance(indices, np.ndarray):  # unlike a reduction, these take no time to set up
-        return indices.item(indices.argmin()) >= 0 and indices.item(indices.argmax()) < count
-    return int(indices.min()) >= 0 and int(indices.max()) < count
-
-
-def check_indices(indices: Array, count: int) -> None:
-    if not all_within(indices, count):
-        flat = indices.ravel().astype(np.int64)
-        raise Error(f"index {int(flat[((flat < 0) | (flat >= count)).argmax()])} is not in [0, {count})")
-
-
-def row_numbers(xp: Any, indices: Array, sizes: Sequence[int]) -> Array:
-    """A vector with the place in C order of each row of coordinates, which are checked."""
-    places = xp.zeros(indices.shape[:-1], np.int64)
-    for axis, n in enumerate(sizes):
-        check_indices(column := indices[..., axis], n)
-        places = places * n + column
-    return places.ravel()
-
-
-def coordinates_at(places: np.ndarray, sizes: Sequence[int]) -> np.ndarray:
-    """The inverse of `row_numbers`, on the host."""
-    indices = np.empty((len(places), len(sizes)), np.int64)
-    for axis in reversed(range(len(sizes))):
-        places, indices[:, axis] = divmod(places, sizes[axis]) if axis else (places, places)
-    return indices
-
-
-def descends(values: Array) -> bool:
-    """Whether any entry of a vector is less than the one before."""
-    return bool((values[1:] < values[:-1]).any())
-
-
-def run_starts(xp: Any, values: Array) -> Array:
-    """For each entry of a vector, whether it differs from the one before."""
-    starts = xp.ones(len(values), bool)
-    starts[1:] = values[1:] != values[:-1]
-    return starts
 
 
 def _strided(xp: Any, x: Array, layout: Layout, shift: int = 0) -> Array:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tailrace.kernels.arrays.primitives import check_indices, descends
+from tailrace.kernels.arrays.indices import check_indices, descends
 from tailrace.kernels.context import Context
 from tailrace.registry import DType, Error, ShapeError, Specs, Strs, kernel
 from tailrace.registry.dtypes import int32, int64, string

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tailrace.kernels.arrays.primitives import check_indices, coordinates_at, run_starts
+from tailrace.kernels.arrays.indices import check_indices, coordinates_at, run_starts
 from tailrace.kernels.context import Context
 from tailrace.registry import Array, DType, Error, Floats, Specs, kernel
 from tailrace.registry.dtypes import float32, float64, int32, string, widened

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from tailrace.kernels.arrays.elementwise import math_of
-from tailrace.kernels.arrays.primitives import UFUNCS, check_indices, descends, run_starts, zeros
+from tailrace.kernels.arrays.indices import check_indices, descends, run_starts
+from tailrace.kernels.arrays.primitives import UFUNCS, zeros
 from tailrace.kernels.context import Context
 from tailrace.registry import Array, Error, kernel
 from tailrace.registry.dtypes import INTEGERS, widened

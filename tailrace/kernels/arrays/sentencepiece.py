@@ -13,7 +13,7 @@ import numpy as np
 
 from tailrace.kernels.arrays.extras import library
 from tailrace.kernels.arrays.flatbuffers import FlatTable, Trie, reading
-from tailrace.kernels.arrays.primitives import check_indices
+from tailrace.kernels.arrays.indices import check_indices
 from tailrace.kernels.arrays.ragged import Parts, flattened, lengths_of, splits_of
 from tailrace.kernels.arrays.strings import each
 from tailrace.kernels.context import Context

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tailrace.kernels.arrays.features import feature_values, messages, parse_features
+from tailrace.kernels.arrays.examples import feature_values, messages, parse_features
 from tailrace.kernels.arrays.primitives import zeros
 from tailrace.kernels.arrays.ragged import Parts, coordinates, flattened, nested, splits_of
 from tailrace.kernels.context import Context

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from tailrace.kernels.arrays.primitives import check_indices, coordinates_at
+from tailrace.kernels.arrays.indices import check_indices, coordinates_at
 from tailrace.kernels.arrays.ragged import Parts, split_levels, splits_of
 from tailrace.kernels.arrays.variants import boxed, unboxed
 from tailrace.kernels.context import Context
@@ -93,10 +93,15 @@ def ragged_from_variant(
     return [*(splits_of(np.asarray(lengths, int64), Tsplits) for lengths in levels), values]
 
 
+def _built_in(op: str) -> Any:
+    """A kernel that lies beside its declaration, which this package may not import."""
+    return next(found.function for found in KERNELS[op] if found.builtin)
+
+
 def _serialized(parts: Sequence[np.ndarray], shape: Ints, dtype: DType) -> np.ndarray:
     if dtype == variant:
         return boxed(list(map(Boxed, parts)), shape)
-    return np.array([KERNELS["SerializeTensor"][0].function(part) for part in parts], string).reshape(shape)
+    return np.array([_built_in("SerializeTensor")(part) for part in parts], string).reshape(shape)
 
 
 @kernel("SerializeSparse", device="cpu")
@@ -123,7 +128,7 @@ def deserialize_sparse(serialized: np.ndarray, *, dtype: DType, context: Context
     if serialized.dtype == variant:
         parts = [part.values for part in held(serialized, Boxed, "sparse tensors")]
     else:
-        parse = KERNELS["ParseTensor"][0].function
+        parse = _built_in("ParseTensor")
         parts = [
             parse(np.array(x, string), out_type=t, context=context) for x, t in zip(serialized.flat, dtypes)
         ]

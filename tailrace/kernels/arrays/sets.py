@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tailrace.kernels.arrays.primitives import check_indices, coordinates_at, run_starts
+from tailrace.kernels.arrays.indices import check_indices, coordinates_at, run_starts
 from tailrace.kernels.arrays.ragged import Parts, coordinates, lengths_of
 from tailrace.kernels.arrays.sparse import check_order, flat_places
 from tailrace.registry import Error, ShapeError, Specs, kernel

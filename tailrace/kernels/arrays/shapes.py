@@ -14,7 +14,8 @@ from tailrace.registry.dtypes import INTEGERS, PLAIN, string, widened
 from tailrace.registry.subscripts import listed
 
 
-@kernel("BroadcastArgs", const_inputs=("s0", "s1"))
+@kernel("BroadcastArgs", "BroadcastGradientArgs", const_inputs=("s0", "s1"))
+@kernel("ConcatOffset", const_inputs=("concat_dim", "shape"))
 @kernel("Shape", "ShapeN", "Size", "Rank")
 def from_the_rule(*_: Any, xp: Any, specs: Specs) -> list[Array]:
     return [xp.array(out.value) for out in specs]

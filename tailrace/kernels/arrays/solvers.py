@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tailrace.kernels.arrays import spectra
+from tailrace.kernels.arrays import decompositions
 from tailrace.kernels.arrays.linalg import adjoint_of
 from tailrace.registry import Array, Error, Specs, kernel
 from tailrace.registry.dtypes import widened
@@ -133,13 +133,15 @@ def _where_finite(decompose: Callable[[Array], Any], x: Array) -> list[Array]:
 @solver("Svd")
 def svd(x: Array, *, compute_uv: bool, full_matrices: bool) -> list[Array]:
     if compute_uv:
-        return _where_finite(functools.partial(spectra.svd, full=full_matrices), x)
+        return _where_finite(functools.partial(decompositions.svd, full=full_matrices), x)
     return _where_finite(lambda stack: [np.linalg.svd(stack, compute_uv=False)], x)
 
 
 @solver("SelfAdjointEigV2")
 def self_adjoint_eig(x: Array, *, compute_v: bool) -> list[Array]:
-    return _where_finite(spectra.eigh if compute_v else lambda stack: [np.linalg.eigvalsh(stack)], np.tril(x))
+    return _where_finite(
+        decompositions.eigh if compute_v else lambda stack: [np.linalg.eigvalsh(stack)], np.tril(x)
+    )
 
 
 @solver("Eig")

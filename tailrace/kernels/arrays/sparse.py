@@ -7,8 +7,8 @@ from functools import partial
 
 import numpy as np
 
+from tailrace.kernels.arrays.indices import check_indices, coordinates_at, row_numbers
 from tailrace.kernels.arrays.irregular import bag, fill_rows, sorting_order
-from tailrace.kernels.arrays.primitives import check_indices, coordinates_at, row_numbers
 from tailrace.kernels.arrays.ragged import Parts, histogram
 from tailrace.kernels.context import Context
 from tailrace.registry import Error, ShapeError, Specs, kernel

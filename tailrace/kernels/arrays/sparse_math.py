@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tailrace.kernels.arrays.elementwise import math_of
-from tailrace.kernels.arrays.primitives import coordinates_at, run_starts
+from tailrace.kernels.arrays.indices import coordinates_at, run_starts
 from tailrace.kernels.arrays.ragged import Parts
 from tailrace.kernels.arrays.segments import reduce_segments
 from tailrace.kernels.arrays.sparse import flat_places

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tailrace.kernels.arrays.primitives import check_indices
+from tailrace.kernels.arrays.indices import check_indices
 from tailrace.kernels.arrays.ragged import Parts, as_sparse, flattened, lengths_of, splits_of
 from tailrace.kernels.context import Context
 from tailrace.registry import DType, Error, Ints, Specs, kernel

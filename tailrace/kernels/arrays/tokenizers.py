@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tailrace.kernels.arrays.primitives import run_starts
+from tailrace.kernels.arrays.indices import run_starts
 from tailrace.kernels.arrays.ragged import Parts, coordinates, flattened, lengths_of, split_levels, splits_of
 from tailrace.kernels.arrays.regexes import compiled
 from tailrace.kernels.arrays.scripts import scripts

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tailrace.kernels.arrays.flatbuffers import ROOT, FlatTable, Trie, reading
-from tailrace.kernels.arrays.primitives import check_indices
+from tailrace.kernels.arrays.indices import check_indices
 from tailrace.kernels.arrays.ragged import Parts, lengths_of, splits_of
 from tailrace.kernels.arrays.tables import table_of
 from tailrace.kernels.arrays.tokenizers import runs, substrings

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tailrace.kernels.arrays import features as reference
+from tailrace.kernels.arrays import examples as reference
 from tailrace.kernels.arrays.primitives import zeros
 from tailrace.kernels.arrays.sequence_examples import parse_sequences_v2
 from tailrace.kernels.cpu.llvm import (

@@ -1,4 +1,4 @@
-"""The front of a model over tabular data: serialized tf.train.Examples, and crosses of their features.
+"""Serialized tf.train.Examples, the front of a model over tabular data.
 
 Some of these take lists of different lengths. Each has one list of inputs here, in TensorFlow's order.
 """
@@ -7,10 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Sized
 
-from tailrace.graph.ops.ragged import row_count, splits_for
-from tailrace.graph.ops.rules import checked, dims_of, expect_dtype, expect_rank, expect_shape
-from tailrace.graph.ops.sparse import PARTS, dense_shape_of, extent
-from tailrace.registry import DType, DTypes, ShapeError, Shapes, Spec, Specs, op
+from tailrace.graph.ops.rules import checked, expect_dtype, expect_rank
+from tailrace.graph.ops.sparse import dense_shape_of
+from tailrace.registry import DTypes, ShapeError, Shapes, Spec, Specs, op
 from tailrace.registry.dtypes import float32, int64, string
 from tailrace.registry.spec import merge_shapes
 
@@ -116,104 +115,3 @@ def parse_single(
 def from_json(json_examples: Spec) -> Spec:
     """Examples in protobuf's JSON form, serialized."""
     return Spec(string, json_examples.shape)
-
-
-def _crossed(inputs: Specs, sparse: int, dense: int, dtype: DType) -> Specs:
-    if not inputs or sparse < 0 or len(inputs) != 3 * sparse + dense:
-        raise ShapeError(f"{len(inputs)} inputs do not fit {sparse} sparse and {dense} dense columns")
-    for indices, values, shape in (inputs[i : 3 * sparse : sparse] for i in range(sparse)):
-        merge_shapes(extent(indices, values, shape)[1:], (2,), "the rank of a column and that of a matrix")
-        expect_dtype(indices.dtype, "the indices", [int64])
-    for matrix in inputs[3 * sparse :]:
-        expect_rank(matrix, "a dense column", 2)
-    for part in inputs:
-        expect_dtype(part.dtype, "a column", [int64, string])
-    counts = [(shape.entries() or [None])[0] for shape in inputs[2 * sparse : 3 * sparse]]
-    counts += [dims_of(matrix, 2)[0] for matrix in inputs[3 * sparse :]]
-    rows = next((count for count in counts if count is not None and count >= 0), None)
-    return Spec(int64, (None, 2)), Spec(dtype, (None,)), dense_shape_of(rows, 2)
-
-
-@op("SparseCross", types="*_types", outputs=PARTS)
-def cross(
-    inputs: Specs,
-    *,
-    N: int,
-    hashed_output: bool,
-    num_buckets: int,
-    hash_key: int,
-    sparse_types: DTypes,
-    dense_types: DTypes,
-    out_type: DType,
-    internal_type: DType,
-) -> Specs:
-    """For each row, every combination of one entry from each column, hashed or joined by "_X_".
-
-    `inputs` holds the indices of the N sparse columns, their values, their shapes, then the dense columns.
-    """
-    return _crossed(
-        inputs, N, len(dense_types), expect_dtype(out_type, "out_type", [int64 if hashed_output else string])
-    )
-
-
-@op("SparseCrossV2", types="*_types string", outputs=PARTS)
-def cross_v2(inputs: Specs, sep: Spec, *, N: int, sparse_types: DTypes, dense_types: DTypes) -> Specs:
-    """Like SparseCross, joined by `sep`."""
-    expect_rank(sep, "sep", 0)
-    return _crossed(inputs, N, len(dense_types), string)
-
-
-@op("SparseCrossHashed", types="*_types int64 bool int64", outputs=PARTS)
-def cross_hashed(
-    inputs: Specs,
-    num_buckets: Spec,
-    strong_hash: Spec,
-    salt: Spec,
-    *,
-    N: int,
-    sparse_types: DTypes,
-    dense_types: DTypes,
-) -> Specs:
-    """Like SparseCross, hashed. A strong hash is keyed by the salt."""
-    expect_rank(num_buckets, "num_buckets", 0)
-    expect_rank(strong_hash, "strong_hash", 0)
-    expect_shape(salt, "salt", (2,))
-    return _crossed(inputs, N, len(dense_types), int64)
-
-
-@op("RaggedCross", types="*_types", outputs=("output_values", "output_row_splits"))
-def cross_ragged(
-    inputs: Specs,
-    *,
-    Nsparse: int,
-    input_order: str,
-    hashed_output: bool,
-    num_buckets: int,
-    hash_key: int,
-    ragged_values_types: DTypes,
-    ragged_splits_types: DTypes,
-    sparse_values_types: DTypes,
-    dense_types: DTypes,
-    out_values_type: DType,
-    out_row_splits_type: DType,
-) -> Specs:
-    """Like SparseCross, as ragged rows. `input_order` has an R, an S or a D for each column.
-
-    `inputs` holds the values of the ragged columns, their row splits, then what SparseCross takes.
-    """
-    ragged, dense = len(ragged_values_types), len(dense_types)
-    letters = "D" * dense + "R" * ragged + "S" * len(sparse_values_types)
-    if (
-        not inputs
-        or "".join(sorted(input_order)) != letters
-        or len(inputs) != 2 * ragged + 3 * Nsparse + dense
-    ):
-        raise ShapeError(f"{len(inputs)} inputs do not fit the columns {input_order!r}")
-    dtype = expect_dtype(out_values_type, "out_values_type", [int64 if hashed_output else string])
-    for values, splits in zip(inputs[:ragged], inputs[ragged:]):
-        expect_dtype(values.dtype, "a column", [int64, string])
-        expect_rank(values, "a ragged column", 1)
-        row_count(splits)
-    if others := inputs[2 * ragged :]:
-        _crossed(others, Nsparse, dense, dtype)
-    return Spec(dtype, (None,)), splits_for(None, out_row_splits_type)
