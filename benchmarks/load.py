@@ -17,21 +17,21 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import grpc
 import numpy as np
 import orjson
 import uvloop
+from clients import CLIENTS
 
 from tailrace.graph.files.tensorflow.tensors import TensorReader
 from tailrace.serve.messages import new
 from tailrace.serve.tensor_protos import write_output
 
-PREDICT = "/tensorflow.serving.PredictionService/Predict"
 PATIENCE = 120  # seconds, for a server to start or stop and for any one answer
 
 Feeds = dict[str, np.ndarray]
@@ -50,12 +50,12 @@ def rest_body(feeds: Feeds) -> bytes:
     return orjson.dumps({"inputs": inputs}, default=lambda data: {"b64": base64.b64encode(data).decode()})
 
 
-BODIES = {"grpc": grpc_body, "rest": rest_body}
+BODIES = {"grpc": grpc_body, "grpcio": grpc_body, "rest": rest_body}
 
 
 def outputs(protocol: str, body: bytes) -> list[np.ndarray]:
     """In the order of their names."""
-    if protocol == "grpc":
+    if protocol != "rest":
         return [TensorReader().read(x) for _, x in sorted(new("PredictResponse", body).outputs.items())]
     given = orjson.loads(body)["outputs"]
     return [np.array(given[key]) for key in sorted(given)] if isinstance(given, dict) else [np.array(given)]
@@ -92,8 +92,11 @@ class Server:
         return int(status.partition(f"{field}:")[2].split()[0]) / 1024
 
     def cpu_seconds(self) -> float:
-        fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
-        return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
+        """Its workers' too."""
+        pid = self.process.pid
+        pids = [pid, *Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+        stats = [Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split() for pid in pids]
+        return sum(int(fields[11]) + int(fields[12]) for fields in stats) / os.sysconf("SC_CLK_TCK")
 
     def __enter__(self) -> Server:
         self.wait_for("serving gRPC")
@@ -116,48 +119,6 @@ class Answer(NamedTuple):
     body: bytes
 
 
-class GrpcClient:
-    def __init__(self, port: int) -> None:
-        own_connection = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
-        self.channel = grpc.aio.insecure_channel(f"127.0.0.1:{port}", own_connection)
-        self.predict = self.channel.unary_unary(PREDICT)
-
-    async def send(self, body: bytes) -> tuple[str, bytes]:
-        try:
-            return "OK", await self.predict(body, timeout=PATIENCE)
-        except grpc.RpcError as error:
-            return error.code().name, b""
-
-    async def close(self) -> None:
-        await self.channel.close()
-
-
-class RestClient:
-    """It opens a connection for each request that is in flight, and keeps them."""
-
-    HEAD = b"POST /v1/models/default:predict HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n"
-
-    def __init__(self, port: int) -> None:
-        self.port, self.idle = port, []
-
-    async def send(self, body: bytes) -> tuple[str, bytes]:
-        try:
-            reader, writer = (
-                self.idle.pop() if self.idle else await asyncio.open_connection("127.0.0.1", self.port)
-            )
-            writer.write(self.HEAD % len(body) + body)
-            head = await reader.readuntil(b"\r\n\r\n")
-            answer = await reader.readexactly(int(head.partition(b"content-length:")[2].split()[0]))
-        except (OSError, EOFError) as error:
-            return type(error).__name__, b""
-        self.idle.append((reader, writer))
-        return "OK" if head[9:12] == b"200" else head[9:12].decode(), answer
-
-    async def close(self) -> None:
-        for _, writer in self.idle:
-            writer.close()
-
-
 async def _load(
     protocol: str,
     port: int,
@@ -167,30 +128,40 @@ async def _load(
     first: int,
     span: tuple[float, float],
 ) -> list[Answer]:
-    connections = [(GrpcClient if protocol == "grpc" else RestClient)(port) for _ in range(clients)]
-    answers, turns, (start, end) = [], itertools.count(first), span
+    kind, (start, end) = CLIENTS[protocol], span
+    connections = deque([await kind.connect(port) for _ in range(clients)])
+    requests, turns = [*map(kind.framed, bodies)], itertools.count(first)
+    answers, distinct, unanswered = [], {}, 0
 
-    async def one(client: Any) -> None:
-        index, sent = next(turns) % len(bodies), time.monotonic()
-        status, body = await client.send(bodies[index])
-        answers.append(Answer(index, sent, time.monotonic() - sent, status, body))
+    def send(client: Any) -> None:
+        nonlocal unanswered
+        index, sent = next(turns) % len(requests), time.monotonic()
+        unanswered += 1
 
-    async def busy(client: Any) -> None:
-        while time.monotonic() < end:
-            await one(client)
+        def done(status: str, body: bytes) -> None:
+            nonlocal unanswered
+            unanswered, now = unanswered - 1, time.monotonic()
+            answers.append(Answer(index, sent, now - sent, status, distinct.setdefault(body, body)))
+            if not rate and now < end and client.free:
+                send(client)
+
+        client.send(requests[index], done)
 
     await asyncio.sleep(start - time.monotonic())
-    async with asyncio.timeout(end - start + PATIENCE), asyncio.TaskGroup() as tasks:
-        if rate:
-            for count, client in enumerate(itertools.cycle(connections)):
-                if time.monotonic() >= end:
-                    break
-                tasks.create_task(one(client))
-                if (early := start + count / rate - time.monotonic()) > 0 or count % 16 == 0:
-                    await asyncio.sleep(max(0, early))
-        else:
-            for client in connections:
-                tasks.create_task(busy(client))
+    async with asyncio.timeout(end - start + PATIENCE):
+        for client in () if rate else connections:
+            send(client)
+        for count in range(int(rate * (end - start))):
+            if (early := start + count / rate - time.monotonic()) > 0 or count % 16 == 0:
+                await asyncio.sleep(max(0, early))
+            client = next((x for x in connections if x.free), None) or await kind.connect(port)
+            if client in connections:
+                connections.remove(client)
+            connections.append(client)
+            send(client)
+        await asyncio.sleep(end - time.monotonic())
+        while unanswered:
+            await asyncio.sleep(0.005)
     for client in connections:
         await client.close()
     return answers
@@ -200,13 +171,20 @@ def _process(*arguments: Any) -> list[Answer]:
     return uvloop.run(_load(*arguments))
 
 
+def _process_id(_: int) -> int:
+    time.sleep(0.05)
+    return os.getpid()
+
+
 class Generator:
     """Processes that send the load."""
 
     def __init__(self, processes: int = 1) -> None:
         self.processes = processes
         self.pool = ProcessPoolExecutor(processes, multiprocessing.get_context("spawn"))
-        list(self.pool.map(time.sleep, [0.2] * processes))
+        started = set()
+        while len(started) < processes:
+            started.update(self.pool.map(_process_id, range(processes)))
 
     def drive(
         self,
@@ -218,8 +196,14 @@ class Generator:
         rate: float = 0,
     ) -> list[Answer]:
         """Closed load, or with a `rate` in requests a second, open load."""
-        shares, start = min(self.processes, clients), time.monotonic() + 0.2
-        common = protocol, server.ports[protocol], bodies, clients // shares, rate / shares
+        shares, start = min(self.processes, clients), time.monotonic() + 0.1
+        common = (
+            protocol,
+            server.ports["rest" if protocol == "rest" else "grpc"],
+            bodies,
+            clients // shares,
+            rate / shares,
+        )
         futures = [
             self.pool.submit(_process, *common, share * len(bodies) // shares, (start, start + seconds))
             for share in range(shares)

@@ -31,14 +31,13 @@ from pathlib import Path
 import grpc
 import numpy as np
 import seeded_models
+from clients import PREDICT, RestClient
 from load import (
     BODIES,
     PATIENCE,
-    PREDICT,
     Answer,
     Feeds,
     Generator,
-    RestClient,
     Server,
     milliseconds,
     outputs,
@@ -49,6 +48,7 @@ import tailrace as tr
 from tailrace.serve.messages import new
 
 PEERS = Path(__file__).with_name("serving_peers.py")
+PROTOCOLS = ("grpc", "rest")
 RELOADS, BROKEN = 20, 11
 MEMORY_CAP = 1 << 30
 
@@ -121,8 +121,8 @@ def latency(args: argparse.Namespace, scratch: Path) -> None:
         run = runner(tr.load(folder), [one], threads=1)
         with Server(folder, "--threads=1") as server, Server(command=[sys.executable, str(PEERS)]) as empty:
             for kind, requests in (("one row", [one] * 100), ("traffic", varied)):
-                for protocol, encode in BODIES.items():
-                    bodies = [*map(encode, requests)]
+                for protocol in PROTOCOLS:
+                    bodies = [*map(BODIES[protocol], requests)]
                     served, nothing = (blocking_client(x, protocol) for x in (server, empty))
                     assert all(agree(outputs(protocol, served(x)), run(y)) for x, y in zip(bodies, requests))
                     sides, times = [(served, bodies), (nothing, bodies), (run, requests)], [[], [], []]
@@ -231,7 +231,8 @@ def overload(args: argparse.Namespace, scratch: Path) -> None:
     expected, folder = [*map(runner(graph, requests), requests)], saved(graph, scratch / "encoder")
     with Server(folder, "--max_queued_requests=64") as server:
         resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
-        for protocol, encode in BODIES.items():
+        for protocol in PROTOCOLS:
+            encode = BODIES[protocol]
             measure = partial(
                 throughput, generator, server, protocol, requests, expected, args.seconds / 2, 4
             )

@@ -7,12 +7,13 @@ As a script, it is a server that reads each body and answers with nothing. As a 
 import argparse
 import contextlib
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 
 def serve_nothing():
-    import grpc
     import uvicorn
+
+    from tailrace.serve.grpc_server import GrpcServer
+    from tailrace.serve.settings import Settings
 
     async def app(scope, receive, send):
         while (await receive()).get("more_body"):
@@ -24,11 +25,8 @@ def serve_nothing():
     for flag in ("--port", "--rest_api_port"):
         parser.add_argument(flag, type=int)
     args = parser.parse_args()
-    methods = {"Predict": grpc.unary_unary_rpc_method_handler(lambda body, context: b"")}
-    handler = grpc.method_handlers_generic_handler("tensorflow.serving.PredictionService", methods)
-    server = grpc.server(ThreadPoolExecutor(4), [handler])
-    server.add_insecure_port(f"127.0.0.1:{args.port}")
-    server.start()
+    server = GrpcServer(Settings(), lambda rpc: rpc.read(lambda body: rpc.finish(b"")), lambda: None)
+    server.start([f"127.0.0.1:{args.port}"])
     config = uvicorn.Config(
         app, port=args.rest_api_port, lifespan="off", log_level="error", timeout_keep_alive=600
     )

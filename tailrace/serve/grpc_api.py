@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from queue import Empty, SimpleQueue
-from typing import Any
 
-import grpc
-from grpc import ServicerContext as Context
-
-from tailrace.registry.errors import Error, FeedError, FileError
+from tailrace.registry.errors import FeedError, FileError
 from tailrace.serve.config import listed_models
+from tailrace.serve.grpc_server import Rpc
 from tailrace.serve.inference import METHODS, Call
 from tailrace.serve.manager import Target
 from tailrace.serve.messages import Message, new
-from tailrace.serve.scheduler import Job, Outcome
-from tailrace.serve.service import Request, Response, Service
-from tailrace.serve.status import Code, StatusError, as_status
+from tailrace.serve.service import Request, Service
+from tailrace.serve.status import Code, Response, StatusError, as_status
 
 PREDICTION, MODEL = "tensorflow.serving.PredictionService", "tensorflow.serving.ModelService"
 HEALTH = "grpc.health.v1.Health"
@@ -27,7 +23,9 @@ SERVING, NOT_SERVING, SERVICE_UNKNOWN = 1, 2, 3
 SIGNATURES = "signature_def"  # the one kind of metadata
 
 
-def parse(kind: str, body: bytes) -> Message:
+def parse(kind: str, body: Response) -> Message:
+    if isinstance(body, StatusError):
+        raise body
     try:
         return new(kind, body)
     except FileError:
@@ -42,21 +40,32 @@ def target_of(request: Message) -> Target:
 class GrpcRequest(Request):
     entrypoint = "GRPC"
 
-    def answer(self, body: bytes, context: Context) -> Response:
-        self.count(len(body))
-        call, scheduler = self.decode(body), self.service.scheduler
-        if not call.servable.batching and len(self.service.queue) <= len(scheduler.threads):
-            # There is no queue to wait in, and waking a thread takes longer than a small model does.
-            return call.respond(scheduler.run(call, self.api, self.deadline, call.feeds))
-        outcomes: SimpleQueue[Outcome] = SimpleQueue()
-        scheduler.submit(Job(call, self.api, self.deadline, context.is_active, outcomes.put))
+    def __init__(self, service: Service, api: str, rpc: Rpc) -> None:
+        super().__init__(service, api, rpc.seconds)
+        self.rpc = rpc
+
+    def begin(self) -> None:
         try:
-            outcome = outcomes.get(timeout=max(0, self.deadline - time.monotonic()))
-        except Empty:
-            return self.late()
-        return outcome if isinstance(outcome, StatusError) else call.respond(outcome)
+            self.admit()
+        except StatusError as error:
+            self.finish(error)
+        else:
+            self.rpc.read(self._received)
+
+    def _received(self, body: Response) -> None:
+        if isinstance(body, StatusError):
+            self.finish(body)
+        else:
+            self.start(body)
+
+    def waiting(self) -> bool:
+        return self.rpc.open
+
+    def send(self, response: Response) -> None:
+        self.rpc.finish(response)
 
     def decode(self, body: bytes) -> Call:
+        self.count(len(body))
         method = METHODS[self.api]
         naming = request = parse(method.request, body)
         if self.api == "MultiInference":
@@ -65,76 +74,32 @@ class GrpcRequest(Request):
 
 
 class GrpcApi:
-    """On the wire, a unary call is a stream of one message. Taken so, it is read only once it is admitted."""
-
     def __init__(self, service: Service) -> None:
         self.service = service
-        self._limit = service.settings.grpc_timeout_in_ms / 1e3
-        self._reading: dict[Context, float] = {}  # with their deadlines
-        self._watchers: dict[Callable[[bytes | None], None], tuple[Context, Message, Message | None]] = {}
+        self._watchers: dict[Rpc, tuple[Message, Message | None]] = {}  # what each asked, and was last told
+        self._reloader = ThreadPoolExecutor(1, "reload")
 
-    def handlers(self) -> list[grpc.GenericRpcHandler]:
-        def question(kind: str, answer: Callable[[Message], Message]) -> Any:
-            return grpc.stream_unary_rpc_method_handler(partial(self._question, kind, answer))
+        def unary(kind: str, answer: Callable[[Message], Message]) -> Callable[[Rpc], None]:
+            return lambda rpc: rpc.read(partial(_answer, rpc, kind, answer))
 
-        watch: Any = partial(self._watch)
-        watch.experimental_non_blocking = True  # so a watcher takes no thread
-        inference = {api: grpc.stream_unary_rpc_method_handler(partial(self._infer, api)) for api in METHODS}
-        services = {
-            PREDICTION: {
-                **inference,
-                "GetModelMetadata": question("GetModelMetadataRequest", self._metadata),
-            },
-            MODEL: {
-                "GetModelStatus": question("GetModelStatusRequest", self._status),
-                "HandleReloadConfigRequest": question("ReloadConfigRequest", self._reload),
-            },
-            HEALTH: {
-                "Check": question("HealthCheckRequest", self._check),
-                "Watch": grpc.stream_stream_rpc_method_handler(watch),
-            },
+        handlers: dict[str, Callable[[Rpc], None]] = {
+            **{f"/{PREDICTION}/{api}": partial(self._infer, api) for api in METHODS},
+            f"/{PREDICTION}/GetModelMetadata": unary("GetModelMetadataRequest", self._metadata),
+            f"/{MODEL}/GetModelStatus": unary("GetModelStatusRequest", self._status),
+            f"/{MODEL}/HandleReloadConfigRequest": self._queue_reload,
+            f"/{HEALTH}/Check": unary("HealthCheckRequest", self._check),
+            f"/{HEALTH}/Watch": lambda rpc: rpc.read(partial(self._watch, rpc)),
         }
-        return [grpc.method_handlers_generic_handler(*item) for item in services.items()]
+        self._handlers = {path.encode(): handler for path, handler in handlers.items()}
 
-    def tend(self) -> None:
-        """Ends the calls whose message never came, and tells watchers of a change. Call it now and then."""
-        for context, deadline in self._reading.copy().items():
-            if time.monotonic() > deadline:
-                context.cancel()
-        draining = self.service.draining
-        for send, (context, request, sent) in self._watchers.copy().items():
-            if (response := self._health(request)) != sent:
-                self._watchers[send] = context, request, response
-                send(response.SerializeToString())
-            if draining or not context.is_active():  # a drain would wait for it
-                del self._watchers[send]
-                send(None)
+    def accept(self, rpc: Rpc) -> None:
+        if handler := self._handlers.get(rpc.method):
+            handler(rpc)
+        else:
+            rpc.finish(StatusError(Code.UNIMPLEMENTED, f"there is no method {rpc.method.decode('latin-1')}"))
 
-    def _read(self, messages: Iterator[bytes], context: Context) -> bytes:
-        self._reading[context] = time.monotonic() + self._limit
-        try:
-            return next(messages)
-        except (StopIteration, grpc.RpcError):  # also for one over the limit, which gRPC tells the client
-            raise StatusError(Code.CANCELLED, "the call ended without a request") from None
-        finally:
-            del self._reading[context]
-
-    def _infer(self, api: str, messages: Iterator[bytes], context: Context) -> bytes:
-        request = GrpcRequest(self.service, api, min(self._limit, context.time_remaining()))
-        try:
-            request.admit()
-            response = request.answer(self._read(messages, context), context)
-        except Exception as problem:
-            response = as_status(problem)
-        return _sent(request.finish(response), context)
-
-    def _question(
-        self, kind: str, answer: Callable[[Message], Message], messages: Iterator[bytes], context: Context
-    ) -> bytes:
-        try:
-            return answer(parse(kind, self._read(messages, context))).SerializeToString()
-        except Error as error:
-            return _sent(as_status(error), context)
+    def _infer(self, api: str, rpc: Rpc) -> None:
+        GrpcRequest(self.service, api, rpc).begin()
 
     def _metadata(self, request: Message) -> Message:
         if set(request.metadata_field) != {SIGNATURES}:
@@ -156,9 +121,19 @@ class GrpcApi:
                 entry.status.error_code, entry.status.error_message = problem.code, problem.cause
         return response
 
+    def _queue_reload(self, rpc: Rpc) -> None:
+        """It lasts as long as the models take to load, so it has a thread of its own."""
+        if self.service.settings.allow_config_reload:
+            rpc.deadline = math.inf
+            rpc.read(
+                lambda body: self._reloader.submit(_answer, rpc, "ReloadConfigRequest", self._reload, body)
+            )
+        else:
+            rpc.finish(
+                StatusError(Code.PERMISSION_DENIED, "the server was started without --allow_config_reload")
+            )
+
     def _reload(self, request: Message) -> Message:
-        if not self.service.settings.allow_config_reload:
-            raise StatusError(Code.PERMISSION_DENIED, "the server was started without --allow_config_reload")
         try:
             models = listed_models(request.config)
         except FileError as error:
@@ -179,19 +154,30 @@ class GrpcApi:
             raise StatusError(Code.NOT_FOUND, f'there is no service "{request.service}"')
         return self._health(request)
 
-    def _watch(
-        self, messages: Iterator[bytes], context: Context, send: Callable[[bytes | None], None]
-    ) -> None:
+    def _watch(self, rpc: Rpc, body: Response) -> None:
         try:
-            self._watchers[send] = context, parse("HealthCheckRequest", self._read(messages, context)), None
-        except Error as error:
-            _sent(as_status(error), context)
-            send(None)
+            self._watchers[rpc], rpc.deadline = (parse("HealthCheckRequest", body), None), math.inf
+        except Exception as problem:
+            rpc.finish(as_status(problem))
+
+    def tell_watchers(self) -> None:
+        """Of any change in health. Their calls end with a drain, which would otherwise wait for them."""
+        draining = self.service.draining
+        for rpc, (request, told) in self._watchers.copy().items():
+            if not rpc.open:
+                del self._watchers[rpc]
+            elif rpc.writing:
+                continue
+            elif (health := self._health(request)) != told:
+                self._watchers[rpc] = request, health
+                rpc.write(health.SerializeToString())
+            elif draining:
+                del self._watchers[rpc]
+                rpc.finish()
 
 
-def _sent(response: Response, context: Context) -> bytes:
-    if not isinstance(response, StatusError):
-        return response
-    context.set_code(grpc.StatusCode[response.code.name])
-    context.set_details(response.cause)
-    return b""
+def _answer(rpc: Rpc, kind: str, answer: Callable[[Message], Message], body: Response) -> None:
+    try:
+        rpc.finish(answer(parse(kind, body)).SerializeToString())
+    except Exception as problem:
+        rpc.finish(as_status(problem))

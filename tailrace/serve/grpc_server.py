@@ -1,63 +1,157 @@
-"""grpcio's threaded server, set up to carry the gRPC API. It answers sooner than the one for asyncio."""
+"""GrpcServer and Rpc: gRPC's C core, driven from one thread through its completion queue.
+
+This is the layer beneath `grpc.server` and `grpc.aio.server`. They take three times its CPU time for a call,
+in threads, locks and tasks. grpcio does not document it, so no other module touches it.
+"""
 
 from __future__ import annotations
 
+import logging
 import re
+import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-import grpc
+from grpc._cython import cygrpc
 
 from tailrace.registry.errors import Error
 from tailrace.serve.config import read_ssl
 from tailrace.serve.settings import Settings
+from tailrace.serve.status import Code, Response, StatusError, late
 
-SPARE_THREADS = 32  # besides one for each place in the queue: to turn requests away, and for health checks
+ACCEPTED_AT_ONCE = 32  # calls that the core may hand over before any has been looked at
+TICK_SECONDS = 0.1
+
+log = logging.getLogger(__package__)
 
 
-class _Pool(ThreadPoolExecutor):
-    def submit(self, *task: Any, **named: Any) -> Future[Any]:  # type: ignore[override]
-        """If the system refuses another thread, the task waits for one. An error would end the server."""
-        try:
-            return super().submit(*task, **named)
-        except RuntimeError:
-            (unwatched := Future[Any]()).set_result(None)
-            return unwatched
+class Rpc:
+    """One call. Its operations return at once, and each one's tag is what to call when it completes."""
+
+    def __init__(self, event: Any, limit: float, calls: set[Rpc]) -> None:
+        self._call, self._calls, details = event.call, calls, event.call_details
+        self.method: bytes = details.method
+        self.seconds = min(limit, details.deadline - time.time())
+        self.deadline = time.monotonic() + self.seconds
+        self.open, self.writing, self._has_headers = True, False, False
+        self._reader: Callable[[Response], object] | None = None
+        calls.add(self)
+        self._call.start_server_batch((cygrpc.ReceiveCloseOnServerOperation(0),), self._closed)
+
+    def read(self, reader: Callable[[Response], object]) -> None:
+        """`reader` is called once, on the server's thread, with the request or with why there is none."""
+        self._reader = reader
+        self._call.start_server_batch((cygrpc.ReceiveMessageOperation(0),), self._received)
+
+    def write(self, message: bytes) -> None:
+        """One of a stream of responses. Nothing more may be sent while it is `writing`."""
+        self.writing = True
+        self._send([cygrpc.SendMessageOperation(message, 0)], self._written)
+
+    def finish(self, response: Response | None = None) -> None:
+        """From any thread."""
+        code, cause = (response.code, response.cause) if isinstance(response, StatusError) else (Code.OK, "")
+        operations = [cygrpc.SendStatusFromServerOperation(None, code, cause.encode(), 0)]
+        if isinstance(response, bytes):
+            operations.append(cygrpc.SendMessageOperation(response, 0))
+        self._send(operations, None)
+
+    def cancel(self, error: StatusError) -> None:
+        self._call.cancel(error.code, error.cause)
+
+    def _send(self, operations: list[Any], tag: Callable[[Any], None] | None) -> None:
+        if not self._has_headers:
+            self._has_headers = True
+            operations.append(cygrpc.SendInitialMetadataOperation(None, 0))
+        self._call.start_server_batch(operations, tag)
+
+    def _received(self, event: Any = None) -> None:
+        reader, self._reader = self._reader, None
+        body = event and event.batch_operations[0].message()
+        if reader:  # there is also no body if it is over the limit, which the core tells the client
+            reader(StatusError(Code.CANCELLED, "the call ended without a request") if body is None else body)
+
+    def _written(self, event: Any) -> None:
+        self.writing = False
+
+    def _closed(self, event: Any) -> None:
+        self.open = False
+        self._calls.remove(self)
+        self._received()
 
 
 class GrpcServer:
-    """Its flags and files are checked when it is made, which is before the models are loaded."""
+    """Its flags and files are checked when it is made, which is before the models are loaded.
 
-    def __init__(self, settings: Settings, handlers: list[grpc.GenericRpcHandler]) -> None:
+    `accept` is given each new call, and `tick` is called every `TICK_SECONDS`. Neither may block.
+    """
+
+    def __init__(self, settings: Settings, accept: Callable[[Rpc], None], tick: Callable[[], None]) -> None:
+        self._accept, self._tick, self._limit = accept, tick, settings.grpc_timeout_in_ms / 1e3
         self._credentials = _credentials(settings.ssl_config_file) if settings.ssl_config_file else None
-        most = settings.max_queued_requests + SPARE_THREADS
-        self._server = grpc.server(
-            _Pool(most, "grpc"), handlers, options=_channel_arguments(settings), maximum_concurrent_rpcs=most
-        )
+        self._queue, self._core = cygrpc.CompletionQueue(), cygrpc.Server(_channel_arguments(settings), False)
+        self._core.register_completion_queue(self._queue)
+        self._calls: set[Rpc] = set()
+        self._accepting = True
+        self.should_exit = self.drained = False
+        self.thread = threading.Thread(target=self._serve, name="grpc", daemon=True)
 
     def start(self, addresses: list[str]) -> None:
-        server, secure = self._server, self._credentials
         for address in addresses:
+            if not self._core.add_http2_port(address.encode(), self._credentials):
+                hint = "; is the key in --ssl_config_file that of its certificate?" * bool(self._credentials)
+                raise Error(f"cannot listen on {address} for gRPC{hint}")
+        self._core.start()
+        for _ in range(ACCEPTED_AT_ONCE):
+            self._await_call()
+        self.thread.start()
+
+    def _serve(self) -> None:
+        due = 0.0
+        while not self.drained:
             try:
-                server.add_secure_port(address, secure) if secure else server.add_insecure_port(address)
-            except RuntimeError:
-                hint = "; is the key in --ssl_config_file that of its certificate?" if secure else ""
-                raise Error(f"cannot listen on {address} for gRPC{hint}") from None
-        server.start()
+                if (now := time.monotonic()) >= due:
+                    due = now + TICK_SECONDS
+                    self._tend(now)
+                _complete(self._queue.poll(time.time() + TICK_SECONDS))
+            except Exception:  # such as running out of memory. The other calls go on
+                log.exception("a gRPC call failed")
 
-    def drain(self, seconds: float) -> Callable[[], bool]:
-        """Returns a way to ask whether it has."""
-        return self._server.stop(seconds).is_set
+    def _await_call(self) -> None:
+        self._core.request_call(self._queue, self._queue, self._arrived)
+
+    def _arrived(self, event: Any) -> None:
+        if self._accepting:
+            self._await_call()
+        if event.success:
+            self._accept(Rpc(event, self._limit, self._calls))
+
+    def _tend(self, now: float) -> None:
+        for rpc in self._calls:
+            if now > rpc.deadline:
+                rpc.cancel(late(rpc.seconds))
+        self._tick()
+        if self.should_exit and self._accepting:
+            self._accepting = False
+            self._core.shutdown(self._queue, self._shut_down)
+
+    def _shut_down(self, event: Any) -> None:
+        self.drained = True
 
 
-def _credentials(file: str) -> grpc.ServerCredentials:
+def _complete(event: Any) -> None:
+    if event.tag:
+        event.tag(event)
+
+
+def _credentials(file: str) -> Any:
     ssl = read_ssl(file)
-    pair = ssl.server_key.encode(), ssl.server_cert.encode()
-    return grpc.ssl_server_credentials([pair], ssl.custom_ca.encode() or None, ssl.client_verify)
+    pair = cygrpc.SslPemKeyCertPair(ssl.server_key.encode(), ssl.server_cert.encode())
+    return cygrpc.server_credentials_ssl(ssl.custom_ca.encode() or None, [pair], ssl.client_verify)
 
 
-def _channel_arguments(settings: Settings) -> list[tuple[str, int | str]]:
+def _channel_arguments(settings: Settings) -> tuple[tuple[str, int | str], ...]:
     arguments: dict[str, int | str] = {
         "grpc.max_receive_message_length": min(settings.max_request_bytes, 2**31 - 1),
         "grpc.so_reuseport": int(settings.workers > 1),
@@ -68,4 +162,4 @@ def _channel_arguments(settings: Settings) -> list[tuple[str, int | str]]:
             raise Error(f"--grpc_channel_arguments takes KEY=VALUE pairs, not {argument!r}")
         is_int32 = re.fullmatch("-?[0-9]{1,10}", value) and abs(int(value)) < 2**31
         arguments[key] = int(value) if is_int32 else value
-    return list(arguments.items())
+    return tuple(arguments.items())

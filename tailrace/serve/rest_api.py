@@ -6,20 +6,19 @@ import asyncio
 import re
 import zlib
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
 from google.protobuf.json_format import MessageToDict
 
 from tailrace.registry.errors import Error, FeedError
+from tailrace.serve.inference import Call
 from tailrace.serve.json_requests import METHODS
 from tailrace.serve.json_values import dump
 from tailrace.serve.manager import Target
 from tailrace.serve.messages import Message, new
-from tailrace.serve.scheduler import Job, Outcome
-from tailrace.serve.service import Request, Response, Service
-from tailrace.serve.status import Code, StatusError, as_status
+from tailrace.serve.service import Request, Service
+from tailrace.serve.status import Code, Response, StatusError, as_status, late
 
 LIVE, READY = "/health/live", "/health/ready"
 _MODEL = r"(?i)/v1/models/([^/:]+)(?:/versions/([0-9]{1,18})|/labels/([^/:]+))?"
@@ -30,8 +29,7 @@ CORS = [
     (b"access-control-allow-methods", b"POST, GET"),
     (b"access-control-allow-headers", b"Content-Type"),
 ]
-LARGE_BYTES = 1 << 18  # more than this is decoded or encoded on a thread, and other requests go on
-STOPPED: Response = StatusError(Code.CANCELLED, "the server has stopped")
+LARGE_BYTES = 1 << 18  # more than this is decoded on a thread, and other requests go on
 GZIP = 16 + zlib.MAX_WBITS
 
 Event = dict[str, Any]
@@ -44,40 +42,41 @@ class RestRequest(Request):
     def __init__(self, service: Service, api: str, target: Target, scope: Event, receive: Receive) -> None:
         super().__init__(service, api, service.settings.rest_api_timeout_in_ms / 1e3)
         self.target, self.headers, self.receive = target, dict(scope["headers"]), receive
+        self.response: asyncio.Future[Response] = asyncio.get_running_loop().create_future()
 
     async def answer(self) -> Response:
-        body, response = None, STOPPED
         try:
-            self.admit()
             async with asyncio.timeout(self.seconds):
-                body = await self._read()
-                response = await self._respond(body)
+                try:
+                    self.admit()
+                    body = await self._read()
+                except asyncio.CancelledError:
+                    self.finish(error := late(self.seconds, "arrive", 408))
+                    return error
+                except Exception as problem:
+                    self.finish(as_status(problem))
+                else:
+                    if len(body) > LARGE_BYTES:
+                        self.response.get_loop().run_in_executor(None, self.start, body)
+                    else:
+                        self.start(body)
+                return await self.response
         except TimeoutError:
-            response = self.late("arrive", 408) if body is None else self.late()
-        except Exception as problem:
-            response = as_status(problem)
-        finally:
-            self.finish(response)
-        return response
+            return late(self.seconds)
 
-    async def _respond(self, body: bytes) -> Response:
-        decode = partial(METHODS[self.api], self.find(self.target), body)
-        call = await asyncio.to_thread(decode) if len(body) > LARGE_BYTES else decode()
-        future = (loop := asyncio.get_running_loop()).create_future()
+    def decode(self, body: bytes) -> Call:
+        return METHODS[self.api](self.find(self.target), body)
 
-        def resolve(outcome: Outcome) -> None:
-            if not future.done():
-                future.set_result(outcome)
+    def waiting(self) -> bool:
+        return not self.response.done()
 
-        def deliver(outcome: Outcome) -> None:
-            if not future.done():  # or else the loop may have ended
-                loop.call_soon_threadsafe(resolve, outcome)
+    def send(self, response: Response) -> None:
+        if self.waiting():  # or else the loop may have ended
+            self.response.get_loop().call_soon_threadsafe(self._resolve, response)
 
-        self.service.scheduler.submit(Job(call, self.api, self.deadline, lambda: not future.done(), deliver))
-        if isinstance(results := await future, StatusError):
-            return results
-        large = sum([x.nbytes for x in results]) > LARGE_BYTES
-        return await asyncio.to_thread(call.respond, results) if large else call.respond(results)
+    def _resolve(self, response: Response) -> None:
+        if self.waiting():
+            self.response.set_result(response)
 
     async def _read(self) -> bytes:
         self.check_size(int(self.headers.get(b"content-length", 0)))

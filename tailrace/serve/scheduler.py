@@ -2,64 +2,168 @@
 
 from __future__ import annotations
 
-import asyncio
+import contextlib
 import logging
-import queue
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from functools import partial
-from typing import NamedTuple
+from queue import Empty, SimpleQueue
+from typing import Protocol
 
 from tailrace.registry.errors import Timeout
 from tailrace.serve.batching import NotByRows, batch_key, run_merged
 from tailrace.serve.inference import Arrays, Call
 from tailrace.serve.metrics import Metrics
-from tailrace.serve.status import Code, StatusError, as_status
+from tailrace.serve.status import Code, Response, StatusError, as_status
 
 log = logging.getLogger(__package__)
 
-Outcome = Arrays | StatusError
 
+class Client(Protocol):
+    """Whoever waits for a call's response."""
 
-class Job(NamedTuple):
-    call: Call
     api: str
     deadline: float
-    wanted: Callable[[], bool]  # whether the client still waits
-    deliver: Callable[[Outcome], object]
+
+    def waiting(self) -> bool: ...
+
+    def finish(self, response: Response) -> None: ...
+
+
+Job = tuple[Call, Client]
 
 
 class Batch:
-    """It takes more jobs until it is full, or a thread starts on it."""
+    """With a key, it takes more jobs until it is full, or a thread starts on it."""
 
-    def __init__(self, key: Hashable | None, first: Job, held: bool = False) -> None:
-        self.key, self.jobs = key, [first]
-        self.held = held  # it is kept from the threads for a while, for more jobs to come
-        self.rows, self.opened = 0, time.monotonic()
+    def __init__(self, key: Hashable | None, jobs: list[Job], patience: float = 0) -> None:
+        self.key, self.jobs, self.rows = key, jobs, 0
+        self.opened = time.monotonic()
+        self.due = self.opened + patience
 
 
 class Scheduler:
-    def __init__(self, threads: int, metrics: Metrics | None, loop: asyncio.AbstractEventLoop) -> None:
-        self._loop, self._metrics = loop, metrics
-        self._ready: queue.SimpleQueue[Batch | None] = queue.SimpleQueue()
+    def __init__(self, threads: int, metrics: Metrics | None) -> None:
+        self._metrics, self._stopped = metrics, False
+        self._lock = threading.Lock()
+        self._batches: list[Batch] = []  # oldest first
         self._open: dict[Hashable, Batch] = {}
         self._waiting_rows: Counter[str] = Counter()  # for each model
-        self._lock = threading.RLock()
+        self._idle: list[SimpleQueue[None]] = []  # a way to wake each. The last has the warmest cache
         self.threads = [threading.Thread(target=self._work, name="run", daemon=True) for _ in range(threads)]
+
+    def start(self) -> None:
         for thread in self.threads:
             thread.start()
 
-    def submit(self, job: Job) -> None:
-        if (key := batch_key(job.call)) is None:
-            self._ready.put(Batch(None, job))
-        else:
-            with self._lock:
-                self._join(key, job)
+    def submit(self, call: Call, client: Client) -> None:
+        """Unless it raises, one of the threads will finish the client's request."""
+        key = batch_key(call)
+        with self._lock:
+            if key is None:
+                self._batches.append(Batch(None, [(call, client)]))
+                self._wake()
+            else:
+                self._join(key, call, client)
 
-    def run(self, call: Call, api: str, deadline: float, feeds: Arrays) -> Arrays:
-        """On the thread that calls it."""
+    def stop(self) -> None:
+        with self._lock:
+            self._stopped = True
+            for _ in self.threads:
+                self._wake()
+
+    def _wake(self) -> None:
+        if self._idle:
+            self._idle.pop().put(None)
+
+    def _join(self, key: Hashable, call: Call, client: Client) -> None:
+        name, limits, rows = call.servable.name, call.servable.batching, len(call.feeds[0])
+        assert limits
+        waiting = self._waiting_rows[name]
+        if waiting and waiting + rows > limits.max_enqueued_batches * limits.max_batch_size:
+            raise StatusError(Code.UNAVAILABLE, f'the queue of batches for "{name}" is full')
+        batch = self._open.get(key)
+        if batch is None or batch.rows + rows > limits.max_batch_size:
+            if batch:
+                batch.due = 0
+            batch = self._open[key] = Batch(key, [], limits.batch_timeout_micros / 1e6)
+            self._batches.append(batch)
+            self._wake()  # to run it, or to keep its time
+        batch.jobs.append((call, client))
+        batch.rows += rows
+        self._waiting_rows[name] += rows
+        if batch.rows >= limits.max_batch_size:
+            batch.due = 0
+            self._wake()
+
+    def _work(self) -> None:
+        wake_up: SimpleQueue[None] = SimpleQueue()
+        while batch := self._take(wake_up):
+            if batch.key and self._metrics:
+                self._metrics.batch_size(batch.jobs[0][0].servable.name).observe(batch.rows)
+                self._metrics.queuing_latency("batch").observe((time.monotonic() - batch.opened) * 1e6)
+            self._run_jobs(batch.jobs, merged=batch.key is not None)
+            del batch  # so that an idle thread refers to no servable
+
+    def _take(self, wake_up: SimpleQueue[None]) -> Batch | None:
+        """Waits for the oldest batch that is due."""
+        while True:
+            with self._lock:
+                if wake_up in self._idle:  # its wait timed out
+                    self._idle.remove(wake_up)
+                if self._stopped:
+                    return None
+                now = time.monotonic()
+                if batch := next((batch for batch in self._batches if batch.due <= now), None):
+                    self._close(batch)
+                    return batch
+                seconds = min([batch.due for batch in self._batches]) - now if self._batches else None
+                self._idle.append(wake_up)
+            with contextlib.suppress(Empty):
+                wake_up.get(timeout=seconds and min(seconds, threading.TIMEOUT_MAX))
+
+    def _close(self, batch: Batch) -> None:
+        self._batches.remove(batch)
+        if batch.key:
+            self._waiting_rows[batch.jobs[0][0].servable.name] -= batch.rows
+            if self._open.get(batch.key) is batch:
+                del self._open[batch.key]
+        if self._batches:  # this thread may have been keeping their time
+            self._wake()
+
+    def _run_jobs(self, jobs: list[Job], merged: bool) -> None:
+        """A batch that fails is halved until the jobs that are to blame stand alone."""
+        if not (jobs := [job for job in jobs if _still_wanted(job[1])]):
+            return
+        call, client = jobs[0]
+        servable = call.servable
+        run = partial(self._run, call, client.api, max([client.deadline for _, client in jobs]))
+        try:
+            if merged and servable.batching:
+                results = run_merged([call.feeds for call, _ in jobs], servable.batching, run)
+            else:
+                results = [run(call.feeds)]
+        except NotByRows:
+            names = {name for name, _ in call.ports.outputs}
+            log.warning(
+                '%s of "%s" gives no row for each row, so it will not be batched', names, servable.name
+            )
+            servable.unbatched |= names
+            for job in jobs:
+                self._run_jobs([job], merged=False)
+        except Exception as problem:
+            if len(jobs) == 1:
+                client.finish(as_status(problem))
+            else:
+                self._run_jobs(jobs[: len(jobs) // 2], merged)
+                self._run_jobs(jobs[len(jobs) // 2 :], merged)
+        else:
+            for (call, client), arrays in zip(jobs, results):
+                client.finish(_response(call, arrays))
+
+    def _run(self, call: Call, api: str, deadline: float, feeds: Arrays) -> Arrays:
         start = time.monotonic()
         if start >= deadline:
             raise Timeout("the request waited past its deadline")
@@ -69,87 +173,20 @@ class Scheduler:
             self._metrics.runtime_latency(call.servable.name, api, "tailrace").observe(took * 1e6)
         return results
 
-    def stop(self) -> None:
-        for _ in self.threads:
-            self._ready.put(None)
 
-    def _join(self, key: Hashable, job: Job) -> None:
-        name, limits, rows = job.call.servable.name, job.call.servable.batching, len(job.call.feeds[0])
-        assert limits
-        waiting = self._waiting_rows[name]
-        if waiting and waiting + rows > limits.max_enqueued_batches * limits.max_batch_size:
-            raise StatusError(Code.UNAVAILABLE, f'the queue of batches for "{name}" is full')
-        batch = self._open.get(key)
-        if batch and batch.rows + rows <= limits.max_batch_size:
-            batch.jobs.append(job)
-        else:
-            if batch:
-                self._release(batch)
-            batch = self._open[key] = Batch(key, job, held=True)
-            if seconds := limits.batch_timeout_micros / 1e6:
-                self._loop.call_soon_threadsafe(self._loop.call_later, seconds, self._release, batch)
-        batch.rows += rows
-        self._waiting_rows[name] += rows
-        if batch.rows >= limits.max_batch_size or not limits.batch_timeout_micros:
-            self._release(batch)
-
-    def _release(self, batch: Batch) -> None:
-        with self._lock:
-            if batch.held:
-                batch.held = False
-                self._ready.put(batch)
-
-    def _work(self) -> None:
-        while self._serve(self._ready.get()):  # so that an idle thread refers to no servable
-            pass
-
-    def _serve(self, batch: Batch | None) -> bool:
-        if batch is None:
-            return False
-        if batch.key is None:
-            self._run_jobs(batch.jobs, merged=False)
-            return True
-        with self._lock:
-            if self._open.get(batch.key) is batch:
-                del self._open[batch.key]
-            jobs, batch.jobs, batch.key = batch.jobs, [], None  # its timer may hold it for a while yet
-            self._waiting_rows[name := jobs[0].call.servable.name] -= batch.rows
-        if self._metrics:
-            self._metrics.batch_size(name).observe(batch.rows)
-            self._metrics.queuing_latency("batch").observe((time.monotonic() - batch.opened) * 1e6)
-        self._run_jobs(jobs, merged=True)
+def _still_wanted(client: Client) -> bool:
+    """If not, its request is finished here."""
+    if time.monotonic() >= client.deadline:
+        client.finish(StatusError(Code.DEADLINE_EXCEEDED, "the request waited past its deadline"))
+    elif not client.waiting():
+        client.finish(StatusError(Code.CANCELLED, "the client went away"))
+    else:
         return True
+    return False
 
-    def _run_jobs(self, jobs: list[Job], merged: bool) -> None:
-        """A batch that fails is halved until the jobs that are to blame stand alone."""
-        waiting = []
-        for job in jobs:
-            if job.wanted():
-                waiting.append(job)
-            else:
-                job.deliver(StatusError(Code.CANCELLED, "the client went away"))
-        if not (jobs := waiting):
-            return
-        call, servable = jobs[0].call, jobs[0].call.servable
-        run = partial(self.run, call, jobs[0].api, max([job.deadline for job in jobs]))
-        outcomes: list[Outcome] = []
-        try:
-            if merged and servable.batching:
-                outcomes += run_merged([job.call.feeds for job in jobs], servable.batching, run)
-            else:
-                outcomes.append(run(call.feeds))
-        except NotByRows:
-            names = {name for name, _ in call.ports.outputs}
-            log.warning(
-                '%s of "%s" gives no row for each row, so it will not be batched', names, servable.name
-            )
-            servable.unbatched |= names
-            merged = False
-        except Exception as problem:
-            if len(jobs) == 1:
-                outcomes.append(as_status(problem))
-        for job, outcome in zip(jobs, outcomes):
-            job.deliver(outcome)
-        step = (len(jobs) + 1) // 2 if merged else 1
-        for start in () if outcomes else range(0, len(jobs), step):
-            self._run_jobs(jobs[start : start + step], merged)
+
+def _response(call: Call, results: Arrays) -> Response:
+    try:
+        return call.respond(results)
+    except Exception as problem:
+        return as_status(problem)

@@ -34,7 +34,6 @@ from tailrace.serve.service import Service
 from tailrace.serve.settings import Settings
 
 LEAST_THREADS = 4  # that run requests, so that one slow request does not hold up the rest
-STACK_BYTES = 2 << 20  # each gRPC request has a thread, and a limit on address space counts their stacks
 TICK_SECONDS = 0.1
 
 log = logging.getLogger(__package__)
@@ -113,11 +112,10 @@ def _grpc_addresses(settings: Settings) -> list[str]:
 def run_server(settings: Settings, listening: Callable[[], None], replacement: bool = False) -> None:
     """Returns after a signal. A worker that is a `replacement` serves whatever it can load."""
     load_plugins(map(Plugin.find, settings.plugins))
-    threading.stack_size(STACK_BYTES)
     Session(Graph(), settings.device).close()  # which checks the device, and imports its kernels
     gc.freeze()  # so that the collection after each unload does not walk the modules
     with asyncio.Runner(loop_factory=_new_loop) as runner:
-        server = _Server(settings, runner.get_loop())
+        server = _Server(settings)
         try:
             runner.run(server.run(listening, replacement))
         finally:
@@ -142,16 +140,16 @@ async def _until(done: Callable[[], object]) -> None:
 
 
 class _Server:
-    def __init__(self, settings: Settings, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.metrics_path = read_metrics_path(settings.monitoring_config_file)
         batching = read_batching(settings.batching_parameters_file) if settings.enable_batching else None
         self.manager = Manager(settings, batching)
         threads = (batching and batching.num_batch_threads) or max(LEAST_THREADS, settings.cores)
         metrics = Metrics() if self.metrics_path else None
-        self.service = Service(self.manager, Scheduler(threads, metrics, loop), metrics)
-        self.grpc_api = GrpcApi(self.service)
-        self.grpc = GrpcServer(settings, self.grpc_api.handlers())
+        self.service = Service(self.manager, Scheduler(threads, metrics), metrics)
+        api = GrpcApi(self.service)
+        self.grpc = GrpcServer(settings, api.accept, api.tell_watchers)
         self.loaded: Future[object] = Future()
         self.stopping, self.signals = threading.Event(), caught_signals()
         self.loader = threading.Thread(target=self._manage, name="load", daemon=True)
@@ -180,28 +178,26 @@ class _Server:
         sockets = (
             [listen(settings, settings.rest_api_port, settings.workers > 1)] if settings.rest_api_port else []
         )
+        service.scheduler.start()
         self.grpc.start(_grpc_addresses(settings))
         serving = asyncio.create_task(rest.serve(sockets))
-        threading.Thread(target=self._tend, name="tend", daemon=True).start()
         listening()
         await _until(lambda: self.signals)
 
         log.info("draining %d request(s)", len(service.queue))
         self.stopping.set()
-        service.draining = rest.should_exit = True
-        await _until(self.grpc.drain(drain_seconds))
+        service.draining = rest.should_exit = self.grpc.should_exit = True
+        end = time.monotonic() + drain_seconds
+        await _until(lambda: self.grpc.drained or time.monotonic() > end)
         await serving
-
-    def _tend(self) -> None:
-        while True:
-            time.sleep(TICK_SECONDS)
-            self.grpc_api.tend()
 
     def stop_threads(self) -> bool:
         """Returns whether they have all ended."""
         self.stopping.set()
         self.service.scheduler.stop()
-        threads = [x for x in (self.loader, *self.service.scheduler.threads) if x.is_alive()]
+        threads = [
+            x for x in (self.loader, self.grpc.thread, *self.service.scheduler.threads) if x.is_alive()
+        ]
         for thread in threads:
             thread.join(1 / len(threads))
         return not (self.service.queue or any(thread.is_alive() for thread in threads))

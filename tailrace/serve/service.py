@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import logging
 import time
+from abc import ABC, abstractmethod
 
+from tailrace.serve.inference import Call
 from tailrace.serve.manager import Manager, Target
 from tailrace.serve.metrics import Metrics
 from tailrace.serve.scheduler import Scheduler
 from tailrace.serve.servable import Servable
 from tailrace.serve.settings import Settings
-from tailrace.serve.status import Code, StatusError
+from tailrace.serve.status import Code, Response, StatusError, as_status
 
 QUEUED_BODIES = 4  # the queue holds as many bytes as this many of the largest requests
 
 log = logging.getLogger(__package__)
-
-Response = bytes | StatusError
 
 
 class Service:
@@ -31,8 +31,12 @@ class Service:
         return self.manager.ready and not self.draining
 
 
-class Request:
-    """A request for inference, from before its body is read until it is answered."""
+class Request(ABC):
+    """A request for inference, from before its body is read until it is finished, which happens once.
+
+    An API has it `admit`ted, `count`s its body and `start`s it. From then on the scheduler finishes it, even
+    if the client has gone, so it keeps its place in the queue for as long as its feeds take memory.
+    """
 
     entrypoint: str
     model = ""  # as the metrics call it: only ever the name of a model that is served
@@ -40,6 +44,17 @@ class Request:
     def __init__(self, service: Service, api: str, seconds: float) -> None:
         self.service, self.api, self.seconds = service, api, seconds
         self.deadline = time.monotonic() + seconds
+
+    @abstractmethod
+    def decode(self, body: bytes) -> Call: ...
+
+    @abstractmethod
+    def waiting(self) -> bool:
+        """Whether the client still is."""
+
+    @abstractmethod
+    def send(self, response: Response) -> None:
+        """From any thread."""
 
     def admit(self) -> None:
         queue = self.service.queue
@@ -64,11 +79,13 @@ class Request:
         self.model = servable.name
         return servable
 
-    def late(self, what: str = "finish", http_status: int | None = None) -> StatusError:
-        cause = f"the request did not {what} within {self.seconds:.3g} s"
-        return StatusError(Code.DEADLINE_EXCEEDED, cause, http_status)
+    def start(self, body: bytes) -> None:
+        try:
+            self.service.scheduler.submit(self.decode(body), self)
+        except Exception as problem:
+            self.finish(as_status(problem))
 
-    def finish(self, response: Response) -> Response:
+    def finish(self, response: Response) -> None:
         self.service.queue.pop(self, None)
         code = response.code if isinstance(response, StatusError) else Code.OK
         if metrics := self.service.metrics:
@@ -78,4 +95,4 @@ class Request:
                 metrics.request_latency(self.model, self.api, self.entrypoint).observe(took * 1e6)
         if code is Code.INTERNAL:
             log.error('a request to "%s" failed: %s', self.model, response)
-        return response
+        self.send(response)

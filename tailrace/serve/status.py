@@ -56,6 +56,15 @@ class StatusError(Error):
         self.code, self.http_status = code, http_status or HTTP_STATUS.get(code, 500)
 
 
+Response = bytes | StatusError
+
+
+def late(seconds: float, what: str = "finish", http_status: int | None = None) -> StatusError:
+    return StatusError(
+        Code.DEADLINE_EXCEEDED, f"the request did not {what} within {seconds:.3g} s", http_status
+    )
+
+
 def as_status(problem: BaseException) -> StatusError:
     """It has no traceback, which would keep a request and its model in memory."""
     if isinstance(problem, StatusError):

@@ -1,4 +1,3 @@
-import asyncio
 import time
 from concurrent.futures import Future
 
@@ -9,15 +8,28 @@ import tailrace as tr
 from tailrace.serve.batching import NotByRows, run_merged
 from tailrace.serve.config import Batching
 from tailrace.serve.inference import predict
+from tailrace.serve.messages import new
 from tailrace.serve.metrics import Metrics
-from tailrace.serve.scheduler import Job, Scheduler
+from tailrace.serve.scheduler import Scheduler
 from tailrace.serve.servable import Servable
 from tailrace.serve.settings import Settings
 from tailrace.serve.status import StatusError
 from tests.support.model_files import MODELS
-from tests.support.serving import predict_request, write_version
+from tests.support.serving import outputs_of, predict_request, write_version
 
-WAIT = {"batch_timeout_micros": 5000}  # all are submitted before the loop turns, so any time will do
+
+class Client(Future):
+    api = "Predict"
+
+    def __init__(self, seconds=60, waiting=True):
+        super().__init__()
+        self.deadline, self.waiting = time.monotonic() + seconds, lambda: waiting
+
+    def finish(self, response):
+        if isinstance(response, StatusError):
+            self.set_result(response.code.name)
+        else:
+            self.set_result(outputs_of(new("PredictResponse", response)).popitem()[1])
 
 
 @pytest.fixture(scope="module")
@@ -29,27 +41,20 @@ def folder(tmp_path_factory):
 def together(folder, device):
     """Submits requests of one input at once, and gives each one's first output or its code."""
 
-    def together(signature, arrays, **parameters):
-        servable = Servable("m", 1, folder, Settings(device=device), Batching(**WAIT, **parameters))
+    def together(signature, arrays, clients=None, **parameters):
+        servable = Servable("m", 1, folder, Settings(device=device), Batching(**parameters))
         (key,) = servable.signatures[signature].inputs
-
-        async def one(scheduler, x):
-            call, future = predict(servable, predict_request(signature=signature, **{key: x})), Future()
+        scheduler, clients = Scheduler(2, Metrics()), clients or [Client() for _ in arrays]
+        for x, client in zip(arrays, clients):
             try:
-                scheduler.submit(Job(call, "Predict", time.monotonic() + 60, lambda: True, future.set_result))
+                scheduler.submit(predict(servable, predict_request(signature=signature, **{key: x})), client)
             except StatusError as error:
-                future.set_result(error)
-            outcome = await asyncio.wrap_future(future)
-            return outcome.code.name if isinstance(outcome, StatusError) else outcome[0].tolist()
-
-        async def main():
-            scheduler = Scheduler(2, Metrics(), asyncio.get_running_loop())
-            try:
-                return await asyncio.gather(*[one(scheduler, x) for x in arrays])
-            finally:
-                scheduler.stop()
-
-        return asyncio.run(main())
+                client.finish(error)
+        scheduler.start()
+        try:
+            return [client.result(60) for client in clients]
+        finally:
+            scheduler.stop()
 
     return together
 
@@ -68,6 +73,19 @@ RUNS = {
 @pytest.mark.parametrize(("sizes", "parameters", "want"), RUNS.values(), ids=RUNS)
 def test_rows_in_each_run(together, sizes, parameters, want):
     assert together("rows_in_run", [np.zeros(size, np.float32) for size in sizes], **parameters) == want
+
+
+def test_a_batch_runs_when_it_is_full_or_its_time_is_up(together):
+    for parameters in (
+        {"max_batch_size": 2, "batch_timeout_micros": 10**18},
+        {"batch_timeout_micros": 50_000},
+    ):
+        assert together("rows_in_run", [np.float32([0])] * 2, **parameters) == [[2], [2]]
+
+
+def test_a_request_that_nobody_waits_for_is_not_run(together):
+    clients = [Client(seconds=0), Client(), Client(waiting=False)]
+    assert together("rows_in_run", [np.float32([0])] * 3, clients) == ["DEADLINE_EXCEEDED", [1], "CANCELLED"]
 
 
 def test_a_bad_request_fails_alone(together):

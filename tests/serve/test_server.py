@@ -225,8 +225,8 @@ def test_limits(tmp_path):
         assert server.rest("/health/live")[0] == 200
         assert [*map(status_of, waiting)] == [408] * 5 + [503]
 
-        waiting = [begun(server, b" " * 999, 1000) for _ in range(4)]
-        assert "too many bytes" in server.rest("default:predict", {"inputs": [0]})[1]["error"]
+        waiting = [begun(server, b" " * 980, 1000) for _ in range(4)]
+        assert "too many bytes" in server.rest("default:predict", {"inputs": [0] * 30})[1]["error"]
         for connection in waiting:
             connection.close()
         eventually(lambda: server.rest("default:predict", {"inputs": [0]}) == (200, {"outputs": [1]}))
@@ -234,7 +234,7 @@ def test_limits(tmp_path):
         assert server.refusal("Predict", endless)[0] == "DEADLINE_EXCEEDED"
         never = SimpleQueue()
         stalled = server.channel.stream_unary(f"/{PREDICTION}/Predict").future(iter(never.get, None))
-        assert stalled.exception(PATIENCE).code().name == "CANCELLED"
+        assert stalled.exception(PATIENCE).code().name == "DEADLINE_EXCEEDED"
         never.put(None)
 
 
