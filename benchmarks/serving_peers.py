@@ -25,7 +25,9 @@ def serve_nothing():
     for flag in ("--port", "--rest_api_port"):
         parser.add_argument(flag, type=int)
     args = parser.parse_args()
-    server = GrpcServer(Settings(), lambda rpc: rpc.read(lambda body: rpc.finish(b"")), lambda: None)
+    server = GrpcServer(
+        Settings(), lambda rpc: rpc.read(lambda body: rpc.finish(b""), rpc.finish), lambda: None
+    )
     server.start([f"127.0.0.1:{args.port}"])
     config = uvicorn.Config(
         app, port=args.rest_api_port, lifespan="off", log_level="error", timeout_keep_alive=600
@@ -55,14 +57,14 @@ def run_in_tensorflow():
             with self.peer.graph.as_default():
                 self.declared = tf.saved_model.load(self.peer, ["serve"], path).signature_def
 
-        def run(self, ports, feeds, timeout):
-            if ports not in self.callables:
-                feed = [self.declared[name].inputs[key].name for name, key in ports.inputs]
-                fetch = [self.declared[name].outputs[key].name for name, key in ports.outputs]
-                self.callables[ports] = self.peer._make_callable_from_options(
+        def run(self, aliases, feeds, timeout):
+            if aliases not in self.callables:
+                feed = [self.declared[name].inputs[key].name for name, key in aliases.inputs]
+                fetch = [self.declared[name].outputs[key].name for name, key in aliases.outputs]
+                self.callables[aliases] = self.peer._make_callable_from_options(
                     CallableOptions(feed=feed, fetch=fetch)
                 )
-            return self.callables[ports](*feeds)
+            return self.callables[aliases](*feeds)
 
     versions.Servable = Servable
 

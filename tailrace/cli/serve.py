@@ -1,3 +1,5 @@
+"""`tailrace serve`: its flags, and TensorFlow Serving's, read into `Settings`."""
+
 from __future__ import annotations
 
 import importlib.util
@@ -147,10 +149,10 @@ def serve(
     for module in MODULES:
         if importlib.util.find_spec(module) is None:
             raise Error(f'this needs {module}; install tailrace with its "serve" extra')
-    from tailrace.serve import server, workers
+    from tailrace.serve import logs, ports, server, workers
 
-    server.start_logging(settings)
-    listening = partial(server.announce, settings, server.check_ports(settings))
+    logs.start_logging(settings)
+    listening = partial(ports.announce, settings, ports.check_ports(settings))
     (workers.supervise if settings.workers > 1 else server.run_server)(settings, listening)
 
 

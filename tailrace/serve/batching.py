@@ -7,24 +7,35 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
+from tailrace.graph.graph import Graph
+from tailrace.graph.passes.extract import extract
+from tailrace.registry import dtypes
+from tailrace.registry.ops import OPS
 from tailrace.serve.config import Batching
-from tailrace.serve.inference import Arrays, Call
+from tailrace.serve.signatures import Arrays, Signature
 
 
 class NotByRows(Exception):
     """The outputs do not have a row for each row of the inputs."""
 
 
-def batch_key(call: Call) -> Hashable | None:
-    """Calls with the same key can be merged. One without a key runs as it is."""
-    servable, ports, feeds, _ = call
-    if not servable.batching or any(name in servable.unbatched for name, _ in ports.outputs):
-        return None
+def is_batchable(graph: Graph, signature: Signature, batching: Batching) -> bool:
+    """A batch that fails is run again in parts, so it must not have changed any state."""
+    sizes = (None, *batching.allowed_batch_sizes)
+    if signature.composite or not all(x is None or (x and x[0] in sizes) for x in signature.shapes):
+        return False
+    for node in extract(graph, *signature.ends).walk():
+        op = OPS.get(node.op)
+        if op and (op.assigns or (not op.outputs and any(x.dtype == dtypes.resource for x in node.inputs))):
+            return False
+    return True
+
+
+def shape_key(feeds: Arrays, batching: Batching) -> Hashable | None:
+    """What calls must have in common for their feeds to be merged, or None if these have no rows."""
     if len({x.shape[:1] for x in feeds}) != 1 or not all(x.ndim and x.size for x in feeds):
         return None
-    if servable.batching.pad_variable_length_inputs:
-        return servable, ports, *[x.ndim for x in feeds]
-    return servable, ports, *[x.shape[1:] for x in feeds]
+    return tuple([x.ndim if batching.pad_variable_length_inputs else x.shape[1:] for x in feeds])
 
 
 def run_merged(feeds: Sequence[Arrays], batching: Batching, run: Callable[[Arrays], Arrays]) -> list[Arrays]:

@@ -10,9 +10,10 @@ from functools import partial
 from tailrace.registry.errors import FeedError, FileError
 from tailrace.serve.config import listed_models
 from tailrace.serve.grpc_server import Rpc
-from tailrace.serve.inference import METHODS, Call
+from tailrace.serve.inference import Call
 from tailrace.serve.manager import Target
 from tailrace.serve.messages import Message, new
+from tailrace.serve.proto_requests import METHODS, parse, write_model_spec
 from tailrace.serve.service import Request, Service
 from tailrace.serve.status import Code, Response, StatusError, as_status
 
@@ -21,15 +22,6 @@ HEALTH = "grpc.health.v1.Health"
 CHECKED_SERVICES = ("", PREDICTION, MODEL, "PredictionService", "ModelService")
 SERVING, NOT_SERVING, SERVICE_UNKNOWN = 1, 2, 3
 SIGNATURES = "signature_def"  # the one kind of metadata
-
-
-def parse(kind: str, body: Response) -> Message:
-    if isinstance(body, StatusError):
-        raise body
-    try:
-        return new(kind, body)
-    except FileError:
-        raise FeedError("the request is not a message of the kind that this method takes") from None
 
 
 def target_of(request: Message) -> Target:
@@ -44,19 +36,13 @@ class GrpcRequest(Request):
         super().__init__(service, api, rpc.seconds)
         self.rpc = rpc
 
-    def begin(self) -> None:
+    def answer(self) -> None:
         try:
             self.admit()
         except StatusError as error:
-            self.finish(error)
+            self.finish(as_status(error))
         else:
-            self.rpc.read(self._received)
-
-    def _received(self, body: Response) -> None:
-        if isinstance(body, StatusError):
-            self.finish(body)
-        else:
-            self.start(body)
+            self.rpc.read(self.start, self.finish)
 
     def waiting(self) -> bool:
         return self.rpc.open
@@ -65,7 +51,7 @@ class GrpcRequest(Request):
         self.rpc.finish(response)
 
     def decode(self, body: bytes) -> Call:
-        self.count(len(body))
+        self.add_bytes(len(body))
         method = METHODS[self.api]
         naming = request = parse(method.request, body)
         if self.api == "MultiInference":
@@ -80,7 +66,7 @@ class GrpcApi:
         self._reloader = ThreadPoolExecutor(1, "reload")
 
         def unary(kind: str, answer: Callable[[Message], Message]) -> Callable[[Rpc], None]:
-            return lambda rpc: rpc.read(partial(_answer, rpc, kind, answer))
+            return lambda rpc: rpc.read(partial(_answer, rpc, kind, answer), rpc.finish)
 
         handlers: dict[str, Callable[[Rpc], None]] = {
             **{f"/{PREDICTION}/{api}": partial(self._infer, api) for api in METHODS},
@@ -88,7 +74,7 @@ class GrpcApi:
             f"/{MODEL}/GetModelStatus": unary("GetModelStatusRequest", self._status),
             f"/{MODEL}/HandleReloadConfigRequest": self._queue_reload,
             f"/{HEALTH}/Check": unary("HealthCheckRequest", self._check),
-            f"/{HEALTH}/Watch": lambda rpc: rpc.read(partial(self._watch, rpc)),
+            f"/{HEALTH}/Watch": lambda rpc: rpc.read(partial(self._watch, rpc), rpc.finish),
         }
         self._handlers = {path.encode(): handler for path, handler in handlers.items()}
 
@@ -99,14 +85,14 @@ class GrpcApi:
             rpc.finish(StatusError(Code.UNIMPLEMENTED, f"there is no method {rpc.method.decode('latin-1')}"))
 
     def _infer(self, api: str, rpc: Rpc) -> None:
-        GrpcRequest(self.service, api, rpc).begin()
+        GrpcRequest(self.service, api, rpc).answer()
 
     def _metadata(self, request: Message) -> Message:
         if set(request.metadata_field) != {SIGNATURES}:
             raise FeedError(f'metadata_field must be "{SIGNATURES}"')
         servable = self.service.manager.find(target_of(request))
         response, signatures = new("GetModelMetadataResponse"), new("SignatureDefMap")
-        servable.describe(response.model_spec)
+        write_model_spec(servable, "", response.model_spec)
         signatures.signature_def.update({name: x.definition for name, x in servable.signatures.items()})
         packed = response.metadata[SIGNATURES]
         packed.type_url = "type.googleapis.com/tensorflow.serving.SignatureDefMap"
@@ -125,9 +111,8 @@ class GrpcApi:
         """It lasts as long as the models take to load, so it has a thread of its own."""
         if self.service.settings.allow_config_reload:
             rpc.deadline = math.inf
-            rpc.read(
-                lambda body: self._reloader.submit(_answer, rpc, "ReloadConfigRequest", self._reload, body)
-            )
+            reload = partial(_answer, rpc, "ReloadConfigRequest", self._reload)
+            rpc.read(lambda body: self._reloader.submit(reload, body), rpc.finish)
         else:
             rpc.finish(
                 StatusError(Code.PERMISSION_DENIED, "the server was started without --allow_config_reload")
@@ -154,7 +139,7 @@ class GrpcApi:
             raise StatusError(Code.NOT_FOUND, f'there is no service "{request.service}"')
         return self._health(request)
 
-    def _watch(self, rpc: Rpc, body: Response) -> None:
+    def _watch(self, rpc: Rpc, body: bytes) -> None:
         try:
             self._watchers[rpc], rpc.deadline = (parse("HealthCheckRequest", body), None), math.inf
         except Exception as problem:
@@ -176,7 +161,7 @@ class GrpcApi:
                 rpc.finish()
 
 
-def _answer(rpc: Rpc, kind: str, answer: Callable[[Message], Message], body: Response) -> None:
+def _answer(rpc: Rpc, kind: str, answer: Callable[[Message], Message], body: bytes) -> None:
     try:
         rpc.finish(answer(parse(kind, body)).SerializeToString())
     except Exception as problem:

@@ -6,7 +6,6 @@ in threads, locks and tasks. grpcio does not document it, so no other module tou
 
 from __future__ import annotations
 
-import logging
 import re
 import threading
 import time
@@ -17,13 +16,12 @@ from grpc._cython import cygrpc
 
 from tailrace.registry.errors import Error
 from tailrace.serve.config import read_ssl
+from tailrace.serve.logs import log
 from tailrace.serve.settings import Settings
 from tailrace.serve.status import Code, Response, StatusError, late
 
 ACCEPTED_AT_ONCE = 32  # calls that the core may hand over before any has been looked at
 TICK_SECONDS = 0.1
-
-log = logging.getLogger(__package__)
 
 
 class Rpc:
@@ -35,13 +33,13 @@ class Rpc:
         self.seconds = min(limit, details.deadline - time.time())
         self.deadline = time.monotonic() + self.seconds
         self.open, self.writing, self._has_headers = True, False, False
-        self._reader: Callable[[Response], object] | None = None
+        self._reading: tuple[Callable[[bytes], object], Callable[[StatusError], object]] | None = None
         calls.add(self)
         self._call.start_server_batch((cygrpc.ReceiveCloseOnServerOperation(0),), self._closed)
 
-    def read(self, reader: Callable[[Response], object]) -> None:
-        """`reader` is called once, on the server's thread, with the request or with why there is none."""
-        self._reader = reader
+    def read(self, received: Callable[[bytes], object], failed: Callable[[StatusError], object]) -> None:
+        """One of the two is called, on the server's thread."""
+        self._reading = received, failed
         self._call.start_server_batch((cygrpc.ReceiveMessageOperation(0),), self._received)
 
     def write(self, message: bytes) -> None:
@@ -67,10 +65,13 @@ class Rpc:
         self._call.start_server_batch(operations, tag)
 
     def _received(self, event: Any = None) -> None:
-        reader, self._reader = self._reader, None
-        body = event and event.batch_operations[0].message()
-        if reader:  # there is also no body if it is over the limit, which the core tells the client
-            reader(StatusError(Code.CANCELLED, "the call ended without a request") if body is None else body)
+        if self._reading:
+            (received, failed), self._reading = self._reading, None
+            body = event and event.batch_operations[0].message()
+            if body is None:  # also for one over the limit, which the core tells the client
+                failed(StatusError(Code.CANCELLED, "the call ended without a request"))
+            else:
+                received(body)
 
     def _written(self, event: Any) -> None:
         self.writing = False

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,23 +12,28 @@ from tailrace.registry import DType, dtypes
 from tailrace.registry.dtypes import dtype_name
 from tailrace.registry.errors import FeedError
 from tailrace.registry.spec import shape_text
-from tailrace.serve.messages import Message, new
+from tailrace.serve.batching import shape_key
 from tailrace.serve.servable import Servable
-from tailrace.serve.signatures import CLASSIFY, PREDICT, REGRESS, Ports, Signature
+from tailrace.serve.signatures import CLASSIFY, PREDICT, REGRESS, Aliases, Arrays, Signature
 from tailrace.serve.status import Code, StatusError
-from tailrace.serve.tensor_protos import read_input, write_output
 
 EXAMPLES = "inputs"  # the one input of a signature that classifies or regresses
 OUTPUTS = {CLASSIFY: ("classes", "scores"), REGRESS: ("outputs",)}
 
-Arrays = Sequence[np.ndarray]
-
 
 class Call(NamedTuple):
     servable: Servable
-    ports: Ports
+    aliases: Aliases
     feeds: Arrays
     respond: Callable[[Arrays], bytes]
+
+    def batch_key(self) -> Hashable | None:
+        """Calls with the same key can be merged. One without a key runs as it is."""
+        servable, aliases, feeds, _ = self
+        if not servable.batching or any(name in servable.unbatched for name, _ in aliases.outputs):
+            return None
+        shapes = shape_key(feeds, servable.batching)
+        return shapes and (servable, aliases, shapes)
 
 
 def find_signature(
@@ -37,7 +42,7 @@ def find_signature(
     name = name or DEFAULT_SIGNATURE
     signature = servable.signatures.get(name)
     if signature is None:
-        choices = _listed(servable.signatures)
+        choices = listed(servable.signatures)
         raise StatusError(missing, f'Serving signature "{name}" not found. The model has {choices}')
     if name in servable.problems:
         raise servable.problems[name].copy()
@@ -48,7 +53,7 @@ def find_signature(
     return signature
 
 
-def _listed(keys: Iterable[str]) -> str:
+def listed(keys: Iterable[str]) -> str:
     return "{" + ", ".join(sorted(keys)) + "}"
 
 
@@ -58,30 +63,8 @@ def check_inputs(signature: Signature, given: Collection[str]) -> None:
         missing = signature.inputs.keys() - {*given, *signature.defaults}
         if extra or missing:
             raise FeedError(
-                f"the inputs are not the signature's. Missing: {_listed(missing)}. Unknown: {_listed(extra)}"
+                f"the inputs are not the signature's. Missing: {listed(missing)}. Unknown: {listed(extra)}"
             )
-
-
-def predict(servable: Servable, request: Message) -> Call:
-    settings, wanted = servable.settings, request.model_spec.signature_name
-    signature = find_signature(servable, wanted, PREDICT, Code.FAILED_PRECONDITION)
-    given, feeds, room, ports = request.inputs, [], settings.max_request_bytes, signature.ports
-    check_inputs(signature, keys := {*given})
-    for key, tensor in signature.inputs.items():
-        feed = read_input(key, given[key], tensor.dtype, room) if key in keys else signature.defaults[key]
-        feeds.append(feed)
-        room -= feed.nbytes
-    if (chosen := request.output_filter) and len((ports := signature.only({*chosen})).outputs) != len(chosen):
-        raise FeedError(f"output_filter may name each of {_listed(signature.outputs)} once, not {chosen[:9]}")
-
-    def respond(results: Arrays) -> bytes:
-        response = new("PredictResponse")
-        servable.describe(response.model_spec, signature.name)
-        for (_, key), array in zip(ports.outputs, results):
-            write_output(array, response.outputs[key], settings.enable_serialization_as_tensor_content)
-        return response.SerializeToString()
-
-    return Call(servable, ports, feeds, respond)
 
 
 class Task:
@@ -90,17 +73,17 @@ class Task:
     def __init__(self, servable: Servable, name: str, method: str, examples: np.ndarray) -> None:
         if method not in OUTPUTS:
             raise StatusError(
-                Code.UNIMPLEMENTED, f'method_name must be one of {_listed(OUTPUTS)}, not "{method}"'
+                Code.UNIMPLEMENTED, f'method_name must be one of {listed(OUTPUTS)}, not "{method}"'
             )
         signature = find_signature(servable, name, method)
         self.name, self.method, self.count = signature.name, method, len(examples)
-        self.ports = signature.only(OUTPUTS[method])
-        self.outputs = [key for _, key in self.ports.outputs]
+        self.aliases = signature.only(OUTPUTS[method])
+        self.outputs = [key for _, key in self.aliases.outputs]
         others = len(signature.outputs) > len(OUTPUTS[method])
         if [*signature.inputs] != [EXAMPLES] or not self.outputs or others:
             raise FeedError(
-                f'{method} needs one input, "{EXAMPLES}", and outputs among {_listed(OUTPUTS[method])}, but'
-                f' signature "{self.name}" has {_listed(signature.inputs)} and {_listed(signature.outputs)}'
+                f'{method} needs one input, "{EXAMPLES}", and outputs among {listed(OUTPUTS[method])}, but'
+                f' signature "{self.name}" has {listed(signature.inputs)} and {listed(signature.outputs)}'
             )
 
     def classes(self, results: Arrays) -> tuple[np.ndarray, np.ndarray]:
@@ -115,17 +98,6 @@ class Task:
     def values(self, results: Arrays) -> np.ndarray:
         values = results[0][:, 0] if results[0].shape[1:] == (1,) else results[0]
         return _checked("outputs", values, dtypes.float32, (self.count,))
-
-    def write(self, results: Arrays, result: Message) -> None:
-        result.SetInParent()
-        if self.method == REGRESS:
-            for value in self.values(results).tolist():
-                result.regressions.add(value=value)
-            return
-        for labels, scores in zip(*[x.tolist() for x in self.classes(results)]):
-            classes = result.classifications.add().classes
-            for label, score in zip(labels, scores):
-                classes.add(label=label, score=score)
 
 
 def _checked(key: str, x: np.ndarray, dtype: DType, shape: tuple[int, ...]) -> np.ndarray:
@@ -142,65 +114,3 @@ def joined_examples(servable: Servable, context: bytes, examples: Sequence[bytes
     if len(context) * len(examples) > servable.settings.max_request_bytes:
         raise FeedError("with its context in every example, the request would pass its limit in bytes")
     return np.array([context + example for example in examples] if context else examples[:], object)
-
-
-def _examples(servable: Servable, given: Message) -> np.ndarray:
-    if given.HasField("example_list_with_context"):
-        listed = given.example_list_with_context
-        return joined_examples(servable, listed.context, listed.examples)
-    return joined_examples(servable, b"", given.example_list.examples)
-
-
-def _one_task(method: str, kind: str) -> Callable[[Servable, Message], Call]:
-    def call(servable: Servable, request: Message) -> Call:
-        examples = _examples(servable, request.input)
-        task = Task(servable, request.model_spec.signature_name, method, examples)
-
-        def respond(results: Arrays) -> bytes:
-            response = new(kind)
-            servable.describe(response.model_spec, task.name)
-            task.write(results, response.result)
-            return response.SerializeToString()
-
-        return Call(servable, task.ports, [examples], respond)
-
-    return call
-
-
-def multi_inference(servable: Servable, request: Message) -> Call:
-    """One run serves all the tasks, so what they share is computed once."""
-    examples = _examples(servable, request.input)
-    tasks: dict[str, Task] = {}
-    for given in request.tasks:
-        if given.model_spec.name != request.tasks[0].model_spec.name:
-            raise FeedError("all the tasks must name the same model")
-        task = Task(servable, given.model_spec.signature_name, given.method_name, examples)
-        if tasks.setdefault(task.name, task) is not task:
-            raise FeedError(f'two tasks name the signature "{task.name}"')
-    if not tasks:
-        raise FeedError("the request has no tasks")
-
-    def respond(results: Arrays) -> bytes:
-        response, rest = new("MultiInferenceResponse"), iter(results)
-        for task in tasks.values():
-            servable.describe((entry := response.results.add()).model_spec, task.name)
-            result = entry.classification_result if task.method == CLASSIFY else entry.regression_result
-            task.write([next(rest) for _ in task.outputs], result)
-        return response.SerializeToString()
-
-    ports = Ports(*[sum(side, ()) for side in zip(*[task.ports for task in tasks.values()])])
-    return Call(servable, ports, [examples] * len(tasks), respond)
-
-
-class Method(NamedTuple):
-    request: str  # the kind of its message
-    call: Callable[[Servable, Message], Call]
-    logged_as: str  # its field in a warm-up record
-
-
-METHODS = {
-    "Predict": Method("PredictRequest", predict, "predict_log"),
-    "Classify": Method("ExamplesRequest", _one_task(CLASSIFY, "ClassificationResponse"), "classify_log"),
-    "Regress": Method("ExamplesRequest", _one_task(REGRESS, "RegressionResponse"), "regress_log"),
-    "MultiInference": Method("MultiInferenceRequest", multi_inference, "multi_inference_log"),
-}

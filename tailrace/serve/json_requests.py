@@ -9,17 +9,10 @@ import numpy as np
 from tailrace.registry.errors import FeedError
 from tailrace.registry.spec import shape_text
 from tailrace.serve import json_values
-from tailrace.serve.inference import (
-    Arrays,
-    Call,
-    Task,
-    check_inputs,
-    find_signature,
-    joined_examples,
-)
+from tailrace.serve.inference import Call, Task, check_inputs, find_signature, joined_examples
 from tailrace.serve.json_values import dump, from_array, is_base64, rows_of, to_array, to_example
 from tailrace.serve.servable import Servable
-from tailrace.serve.signatures import CLASSIFY, PREDICT, REGRESS, Signature
+from tailrace.serve.signatures import CLASSIFY, PREDICT, REGRESS, Arrays, Signature
 
 BINARY = "_bytes"  # an output whose name ends so is sent in base64
 
@@ -50,7 +43,7 @@ def predict(servable: Servable, body: bytes) -> Call:
         named = dict(zip(signature.outputs, results))
         return dump({"predictions": _as_rows(named)} if in_rows else {"outputs": _as_columns(named)})
 
-    return Call(servable, signature.ports, feeds, respond)
+    return Call(servable, signature.aliases, feeds, respond)
 
 
 def _is_object(value: Any) -> bool:
@@ -110,12 +103,14 @@ def classify(servable: Servable, body: bytes) -> Call:
         rows = zip(*task.classes(results))
         return dump({"results": [[*zip(rows_of(labels), rows_of(scores))] for labels, scores in rows]})
 
-    return Call(servable, task.ports, [examples], respond)
+    return Call(servable, task.aliases, [examples], respond)
 
 
 def regress(servable: Servable, body: bytes) -> Call:
     task, examples = _task(servable, body, REGRESS)
-    return Call(servable, task.ports, [examples], lambda got: dump({"results": from_array(task.values(got))}))
+    return Call(
+        servable, task.aliases, [examples], lambda got: dump({"results": from_array(task.values(got))})
+    )
 
 
 METHODS = {"predict": predict, "classify": classify, "regress": regress}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import threading
 import time
@@ -11,7 +10,8 @@ from typing import NamedTuple
 
 from tailrace.registry.errors import Error, FeedError
 from tailrace.serve.config import Batching, ModelConfig, read_models
-from tailrace.serve.loading import free_memory, loading
+from tailrace.serve.logs import log
+from tailrace.serve.reload_tuning import free_memory, loading
 from tailrace.serve.servable import Servable
 from tailrace.serve.settings import Settings
 from tailrace.serve.status import Code, StatusError
@@ -20,8 +20,6 @@ from tailrace.serve.versions import State, Version
 TICK_SECONDS = 0.05
 PATIENCE_SECONDS = 1  # after this, an old version that is still in use may only be held by garbage
 ENDED_VERSIONS = 32  # of a model, whose status is remembered
-
-log = logging.getLogger(__package__)
 
 
 class Target(NamedTuple):

@@ -81,21 +81,19 @@ class RestRequest(Request):
     async def _read(self) -> bytes:
         self.check_size(int(self.headers.get(b"content-length", 0)))
         inflater = zlib.decompressobj(GZIP) if b"gzip" in self.headers.get(b"content-encoding", b"") else None
-        chunks, received, event = [], 0, {"more_body": True}
+        chunks, zipped, size, event = [], 0, 0, {"more_body": True}
         while event.get("more_body"):
             event = await self.receive()
             if event["type"] == "http.disconnect":
                 raise StatusError(Code.CANCELLED, "the client went away")
             chunk: Any = event.get("body", b"")
             if inflater:
-                self.check_size(received := received + len(chunk))
+                self.check_size(zipped := zipped + len(chunk))
                 try:
-                    chunk = inflater.decompress(
-                        chunk, self.service.settings.max_request_bytes - self.service.queue[self] + 1
-                    )
+                    chunk = inflater.decompress(chunk, self.service.settings.max_request_bytes - size + 1)
                 except zlib.error:
                     raise FeedError("the body is not gzip, as its Content-Encoding says") from None
-            self.count(len(chunk))
+            size = self.add_bytes(len(chunk))
             chunks.append(chunk)
         return b"".join(chunks)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import threading
 import time
 from collections import Counter
@@ -13,12 +12,12 @@ from queue import Empty, SimpleQueue
 from typing import Protocol
 
 from tailrace.registry.errors import Timeout
-from tailrace.serve.batching import NotByRows, batch_key, run_merged
-from tailrace.serve.inference import Arrays, Call
+from tailrace.serve.batching import NotByRows, run_merged
+from tailrace.serve.inference import Call
+from tailrace.serve.logs import log
 from tailrace.serve.metrics import Metrics
+from tailrace.serve.signatures import Arrays
 from tailrace.serve.status import Code, Response, StatusError, as_status
-
-log = logging.getLogger(__package__)
 
 
 class Client(Protocol):
@@ -60,7 +59,7 @@ class Scheduler:
 
     def submit(self, call: Call, client: Client) -> None:
         """Unless it raises, one of the threads will finish the client's request."""
-        key = batch_key(call)
+        key = call.batch_key()
         with self._lock:
             if key is None:
                 self._batches.append(Batch(None, [(call, client)]))
@@ -146,7 +145,7 @@ class Scheduler:
             else:
                 results = [run(call.feeds)]
         except NotByRows:
-            names = {name for name, _ in call.ports.outputs}
+            names = {name for name, _ in call.aliases.outputs}
             log.warning(
                 '%s of "%s" gives no row for each row, so it will not be batched', names, servable.name
             )
@@ -167,7 +166,7 @@ class Scheduler:
         start = time.monotonic()
         if start >= deadline:
             raise Timeout("the request waited past its deadline")
-        results = call.servable.run(call.ports, feeds, deadline - start)
+        results = call.servable.run(call.aliases, feeds, deadline - start)
         if self._metrics:
             took = time.monotonic() - start
             self._metrics.runtime_latency(call.servable.name, api, "tailrace").observe(took * 1e6)

@@ -4,30 +4,27 @@ from __future__ import annotations
 
 import asyncio
 import gc
-import ipaddress
-import json
 import logging
 import os
 import signal
-import socket
 import sys
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from urllib.parse import quote
 
 from tailrace.executor.plugins import Plugin, load_plugins
 from tailrace.executor.session import Session
 from tailrace.graph.graph import Graph
-from tailrace.registry.errors import Error, FileError
-from tailrace.registry.summary import printable
+from tailrace.registry.errors import FileError
 from tailrace.serve.config import read_batching, read_metrics_path
 from tailrace.serve.grpc_api import GrpcApi
 from tailrace.serve.grpc_server import GrpcServer
 from tailrace.serve.http_server import HttpServer
+from tailrace.serve.logs import log
 from tailrace.serve.manager import Manager
 from tailrace.serve.metrics import Metrics
+from tailrace.serve.ports import grpc_addresses, listen
 from tailrace.serve.rest_api import RestApi
 from tailrace.serve.scheduler import Scheduler
 from tailrace.serve.service import Service
@@ -36,27 +33,6 @@ from tailrace.serve.settings import Settings
 LEAST_THREADS = 4  # that run requests, so that one slow request does not hold up the rest
 TICK_SECONDS = 0.1
 
-log = logging.getLogger(__package__)
-
-
-class _OneLine(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return printable("; ".join(line.strip() for line in super().format(record).splitlines()))
-
-
-class _Json(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        about = {"time": record.created, "level": record.levelname, "process": record.process}
-        return json.dumps({**about, "message": super().format(record)})
-
-
-def start_logging(settings: Settings) -> None:
-    handler = logging.StreamHandler()
-    line = "%(asctime)s %(levelname)s [%(process)d] %(message)s"
-    handler.setFormatter(_Json() if settings.json_log else _OneLine(line))
-    logging.basicConfig(handlers=[handler])
-    log.setLevel(logging.INFO)
-
 
 def caught_signals() -> list[int]:
     """Each signal to stop is added to it, and does nothing else."""
@@ -64,49 +40,6 @@ def caught_signals() -> list[int]:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, _: caught.append(number))
     return caught
-
-
-def address(settings: Settings, port: int) -> str:
-    return f"[{settings.host}]:{port}" if ":" in settings.host else f"{settings.host}:{port}"
-
-
-def listen(settings: Settings, port: int, shared: bool) -> socket.socket:
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-    both = settings.host == "::" and socket.has_dualstack_ipv6()
-    try:
-        listener = socket.create_server(
-            (settings.host, port), family=family, reuse_port=shared, dualstack_ipv6=both
-        )
-    except OSError as error:
-        cause = (error.strerror or str(error)).partition(" (while")[0]
-        raise Error(f"cannot listen on {address(settings, port)}: {cause}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
-def check_ports(settings: Settings) -> bool:
-    """Finds a port that is taken before any model is loaded. Returns whether the host is loopback."""
-    local = True
-    for port in filter(None, (settings.port, settings.rest_api_port)):
-        with listen(settings, port, shared=False) as listener:
-            local = ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-    return local
-
-
-def announce(settings: Settings, local: bool) -> None:
-    places = [f"gRPC{' with TLS' * bool(settings.ssl_config_file)} at {x}" for x in _grpc_addresses(settings)]
-    if settings.rest_api_port:
-        name = "NAME" if settings.model_config_file else quote(settings.model_name, safe="")
-        places.append(f"REST at http://{address(settings, settings.rest_api_port)}/v1/models/{name}")
-    reach = (
-        "loopback only: pass --host 0.0.0.0 to let other machines in" if local else "open to other machines"
-    )
-    log.info("serving %s (%s)", " and ".join(places), reach)
-
-
-def _grpc_addresses(settings: Settings) -> list[str]:
-    tcp = [address(settings, settings.port)] if settings.port else []
-    return tcp + [f"unix:{settings.grpc_socket_path}"] * bool(settings.grpc_socket_path)
 
 
 def run_server(settings: Settings, listening: Callable[[], None], replacement: bool = False) -> None:
@@ -179,7 +112,7 @@ class _Server:
             [listen(settings, settings.rest_api_port, settings.workers > 1)] if settings.rest_api_port else []
         )
         service.scheduler.start()
-        self.grpc.start(_grpc_addresses(settings))
+        self.grpc.start(grpc_addresses(settings))
         serving = asyncio.create_task(rest.serve(sockets))
         listening()
         await _until(lambda: self.signals)

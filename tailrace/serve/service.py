@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import logging
 import time
 from abc import ABC, abstractmethod
 
 from tailrace.serve.inference import Call
+from tailrace.serve.logs import log
 from tailrace.serve.manager import Manager, Target
 from tailrace.serve.metrics import Metrics
 from tailrace.serve.scheduler import Scheduler
@@ -15,8 +15,6 @@ from tailrace.serve.settings import Settings
 from tailrace.serve.status import Code, Response, StatusError, as_status
 
 QUEUED_BODIES = 4  # the queue holds as many bytes as this many of the largest requests
-
-log = logging.getLogger(__package__)
 
 
 class Service:
@@ -34,7 +32,7 @@ class Service:
 class Request(ABC):
     """A request for inference, from before its body is read until it is finished, which happens once.
 
-    An API has it `admit`ted, `count`s its body and `start`s it. From then on the scheduler finishes it, even
+    An API has it `admit`ted, reads its body, and `start`s it. From then on the scheduler finishes it, even
     if the client has gone, so it keeps its place in the queue for as long as its feeds take memory.
     """
 
@@ -62,13 +60,14 @@ class Request(ABC):
             raise StatusError(Code.UNAVAILABLE, f"the server is overloaded: {most} requests are in its queue")
         queue[self] = 0
 
-    def count(self, nbytes: int) -> None:
-        """Some more of its body."""
+    def add_bytes(self, nbytes: int) -> int:
+        """Counts some more of its body, and returns how much that makes."""
         queue = self.service.queue
         queue[self] += nbytes
         self.check_size(queue[self])
         if sum(queue.values()) > QUEUED_BODIES * self.service.settings.max_request_bytes:
             raise StatusError(Code.UNAVAILABLE, "the server is overloaded: its queue holds too many bytes")
+        return queue[self]
 
     def check_size(self, nbytes: int) -> None:
         if nbytes > (most := self.service.settings.max_request_bytes):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from tailrace.graph.files import load
 from tailrace.graph.files.tensorflow.signatures import ALL, DEFAULT_SIGNATURE
@@ -14,21 +16,23 @@ from tailrace.serve.messages import new
 
 PREDICT, CLASSIFY, REGRESS = (f"tensorflow/serving/{method}" for method in ("predict", "classify", "regress"))
 
+Arrays = Sequence[np.ndarray]
 Tensors = dict[str, Tensor]
-Port = tuple[str, str]  # a signature's name, and the key of one of its inputs or outputs
+Alias = tuple[str, str]  # a signature's name, and the key of one of its inputs or outputs
 
 
-class Ports(NamedTuple):
+class Aliases(NamedTuple):
     """What a run feeds and fetches, in terms that also mean something to another version."""
 
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
+    inputs: tuple[Alias, ...]
+    outputs: tuple[Alias, ...]
 
 
 class Signature:
     def __init__(self, name: str, inputs: Tensors, outputs: Tensors, definition: bytes) -> None:
         self.name, self.inputs, self.outputs, self.definition = name, inputs, outputs, definition
-        self.ports = Ports(*[tuple([(name, key) for key in side]) for side in (inputs, outputs)])
+        self.aliases = Aliases(*[tuple([(name, key) for key in side]) for side in (inputs, outputs)])
+        self.ends = [*dict.fromkeys(inputs.values())], [*outputs.values()]  # two keys may name one input
         declared = new("SignatureDef", definition)
         infos = [*declared.inputs.values(), *declared.outputs.values()]
         self.method_name: str = declared.method_name
@@ -37,8 +41,10 @@ class Signature:
         defaults = new("SignatureDefaults", definition).defaults
         self.defaults = {key: TensorReader().read(value) for key, value in defaults.items()}
 
-    def only(self, outputs: Collection[str]) -> Ports:
-        return Ports(self.ports.inputs, tuple([port for port in self.ports.outputs if port[1] in outputs]))
+    def only(self, outputs: Collection[str]) -> Aliases:
+        return Aliases(
+            self.aliases.inputs, tuple([alias for alias in self.aliases.outputs if alias[1] in outputs])
+        )
 
 
 def load_signatures(path: str, tags: str | None) -> tuple[Graph, dict[str, Signature]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import logging
 import os
 import tempfile
 import time
@@ -14,14 +13,13 @@ from tailrace.executor.session import Session
 from tailrace.registry.errors import Error, FileError
 from tailrace.serve import storage
 from tailrace.serve.config import Batching, read_batching
+from tailrace.serve.logs import log
 from tailrace.serve.servable import Servable
 from tailrace.serve.settings import Settings
 from tailrace.serve.status import StatusError, as_status
 from tailrace.serve.warmup import warm_up
 
 OWN_BATCHING = os.path.join("assets.extra", "batching_params.pbtxt")
-
-log = logging.getLogger(__package__)
 
 
 class State(IntEnum):
@@ -82,9 +80,7 @@ class Version:
         ):
             batching = batching and read_batching(own)
         servable = Servable(self.name, self.number, path, settings, batching)
-        used = {
-            name for old in predecessors for ports, _ in [*old.samples.values()] for name, _ in ports.outputs
-        }
+        used = {name for old in predecessors for aliases, _ in old.samples for name, _ in aliases.outputs}
         for name in used.intersection(servable.problems):
             raise servable.problems[name].copy()
         if settings.enable_model_warmup:

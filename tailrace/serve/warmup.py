@@ -13,9 +13,10 @@ from tailrace.graph.files.tensorflow.signatures import DEFAULT_SIGNATURE
 from tailrace.graph.files.tensorflow.table import masked
 from tailrace.registry import Error
 from tailrace.registry.errors import FeedError, FileError, ShapeError
-from tailrace.serve.inference import METHODS
 from tailrace.serve.messages import new
-from tailrace.serve.servable import Servable, blank
+from tailrace.serve.proto_requests import METHODS
+from tailrace.serve.samples import blank
+from tailrace.serve.servable import Servable
 
 RECORDS = os.path.join("assets.extra", "tf_serving_warmup_requests")
 MAX_RECORDS = 1000
@@ -30,15 +31,14 @@ def warm_up(servable: Servable, folder: str, predecessors: list[Servable]) -> No
                     raise FileError(f"it has more than {MAX_RECORDS} records")
                 with about(f"record {index}"):
                     _replay(servable, record)
-    samples = {bucket: sample for old in predecessors for bucket, sample in old.samples.copy().items()}
-    for bucket, (ports, feeds) in samples.items():
+    for aliases, feeds in [sample for old in predecessors for sample in old.samples]:
         with contextlib.suppress(KeyError, FeedError, ShapeError):  # the signatures may have changed
-            servable.session.warm_up(*servable.arguments(ports, feeds))
-            servable.samples.setdefault(bucket, (ports, feeds))
-    if not servable.samples and (signature := servable.signatures.get(DEFAULT_SIGNATURE)):
+            servable.session.warm_up(*servable.arguments(aliases, feeds))
+            servable.samples.add(aliases, feeds)
+    if not any(servable.samples) and (signature := servable.signatures.get(DEFAULT_SIGNATURE)):
         feeds = [blank(x.dtype, [n or 1 for n in x.shape or ()]) for x in signature.inputs.values()]
         with contextlib.suppress(Error):  # the model may have no use for these
-            servable.session.warm_up(*servable.arguments(signature.ports, feeds))
+            servable.session.warm_up(*servable.arguments(signature.aliases, feeds))
 
 
 def _replay(servable: Servable, record: bytes) -> None:
@@ -48,7 +48,7 @@ def _replay(servable: Servable, record: bytes) -> None:
         raise FileError(f"it is a request for none of {', '.join(METHODS)}")
     call = method.call(servable, new(method.request, getattr(log, method.logged_as).request))
     for _ in range(max(1, settings.num_request_iterations_for_warmup)):
-        call.respond(servable.run(call.ports, call.feeds, None))
+        call.respond(servable.run(call.aliases, call.feeds, None))
 
 
 def read_records(data: bytes) -> Iterator[bytes]:

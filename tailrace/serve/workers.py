@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import multiprocessing
 import os
 import signal
@@ -13,13 +12,12 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 
 from tailrace.registry.errors import Error
+from tailrace.serve.logs import log, start_logging
 from tailrace.serve.metrics import SHARED_FOLDER
-from tailrace.serve.server import TICK_SECONDS, caught_signals, run_server, start_logging
+from tailrace.serve.server import TICK_SECONDS, caught_signals, run_server
 from tailrace.serve.settings import Settings
 
 RESTART_SECONDS = 1  # the least time between two starts of one worker
-
-log = logging.getLogger(__package__)
 
 
 class _Worker:

@@ -9,9 +9,9 @@ from functools import cache
 
 import numpy as np
 
-from tailrace.serve import inference, json_requests
-from tailrace.serve.grpc_api import parse
+from tailrace.serve import json_requests, proto_requests
 from tailrace.serve.json_values import to_example
+from tailrace.serve.proto_requests import parse
 from tailrace.serve.servable import Servable
 from tailrace.serve.settings import Settings
 from tailrace.serve.signatures import CLASSIFY, REGRESS
@@ -29,7 +29,7 @@ def _servable():
 
 
 def _answer(call):
-    return call.respond(call.servable.run(call.ports, call.feeds, 1))
+    return call.respond(call.servable.run(call.aliases, call.feeds, 1))
 
 
 def _chosen(methods, data):
@@ -42,7 +42,7 @@ def rest_request(data):
 
 
 def grpc_request(data):
-    method = _chosen(inference.METHODS, data)
+    method = _chosen(proto_requests.METHODS, data)
     assert _answer(method.call(_servable(), parse(method.request, data[1:])))
 
 

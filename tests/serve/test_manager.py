@@ -9,9 +9,9 @@ import pytest
 import tailrace as tr
 from tailrace.serve import versions
 from tailrace.serve.config import ModelConfig
-from tailrace.serve.inference import predict
 from tailrace.serve.manager import Manager, Target
 from tailrace.serve.messages import new
+from tailrace.serve.proto_requests import predict
 from tailrace.serve.settings import Settings
 from tests.support.model_files import MODELS, graph_def, node, placeholder
 from tests.support.serving import message, outputs_of, predict_request, saved_model, tf_records, write_version
@@ -27,7 +27,7 @@ def managed(base, **settings):
 
 def ask(manager, target=("m",), signature="", **feeds):
     call = predict(manager.find(Target(*target)), predict_request(signature=signature, **feeds))
-    return outputs_of(new("PredictResponse", call.respond(call.servable.run(call.ports, call.feeds, None))))
+    return outputs_of(new("PredictResponse", call.respond(call.servable.run(call.aliases, call.feeds, None))))
 
 
 def bias(manager, version=None, label=""):
@@ -50,7 +50,7 @@ def test_a_new_version_replaces_the_old_once_that_is_idle(tmp_path):
     manager.update()
     assert (bias(manager), states(manager)) == (10, {10: "AVAILABLE", 9: "UNLOADING"})
     call = predict(in_use, predict_request(x=ZERO))
-    assert in_use.run(call.ports, call.feeds, None)[0] == 9
+    assert in_use.run(call.aliases, call.feeds, None)[0] == 9
     del in_use, call
     assert states(manager) == {10: "AVAILABLE", 9: "END"}
     assert graph() is None
@@ -189,7 +189,7 @@ def test_warm_up_records_run_and_a_predecessors_requests_do_not(tmp_path):
         ask(manager, words=np.array([b"tea"] * size, object))
     (tmp_path / "draft2").rename(tmp_path / "2")
     manager.update()
-    assert [feeds[0].shape for _, feeds in manager.find(Target("m")).samples.values()] == [
+    assert [feeds[0].shape for _, feeds in manager.find(Target("m")).samples] == [
         (),
         (1,),
         (2,),

@@ -7,9 +7,9 @@ import pytest
 import tailrace as tr
 from tailrace.serve.batching import NotByRows, run_merged
 from tailrace.serve.config import Batching
-from tailrace.serve.inference import predict
 from tailrace.serve.messages import new
 from tailrace.serve.metrics import Metrics
+from tailrace.serve.proto_requests import predict
 from tailrace.serve.scheduler import Scheduler
 from tailrace.serve.servable import Servable
 from tailrace.serve.settings import Settings

@@ -18,6 +18,7 @@ import numpy as np
 import pytest
 
 from tailrace import cli
+from tailrace.serve import logs, ports
 from tailrace.serve import server as server_module
 from tailrace.serve.grpc_api import PREDICTION
 from tailrace.serve.messages import new
@@ -48,8 +49,8 @@ def settings(monkeypatch):
     """What some flags come to."""
     seen = []
     monkeypatch.setattr(server_module, "run_server", lambda settings, _: seen.append(settings))
-    monkeypatch.setattr(server_module, "check_ports", lambda _: True)
-    monkeypatch.setattr(server_module, "start_logging", lambda _: None)
+    monkeypatch.setattr(ports, "check_ports", lambda _: True)
+    monkeypatch.setattr(logs, "start_logging", lambda _: None)
     return lambda *flags: command(*flags) or seen.pop()
 
 
@@ -102,7 +103,7 @@ def test_wrong_usage(settings, capsys, flags, text):
 
 
 def test_a_port_that_is_taken(monkeypatch, capsys):
-    monkeypatch.setattr(server_module, "start_logging", lambda _: None)
+    monkeypatch.setattr(logs, "start_logging", lambda _: None)
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert command("m", f"--port={taken.getsockname()[1]}") == 1
     assert "cannot listen on 127.0.0.1" in capsys.readouterr().err
