@@ -1,9 +1,11 @@
 import os
 
+import grpc
 import numpy as np
 import pytest
 
 from tailrace.registry.dtypes import as_array, as_dtype
+from tailrace.serve.grpc_api import PREDICTION
 from tailrace.serve.json_values import to_example
 from tailrace.serve.messages import new
 from tailrace.serve.signatures import CLASSIFY, REGRESS
@@ -101,6 +103,7 @@ REFUSALS = {
     "another method": ("MultiInference", tasks((REGRESS, "rank")), "UNIMPLEMENTED", "rank"),
     "no field": ("GetModelMetadata", b"", INVALID, "metadata_field"),
     "no service": ("Check", message("HealthCheckRequest", service="s"), "NOT_FOUND", "no service"),
+    "no method": ("Rank", b"", "UNIMPLEMENTED", "no method /tensorflow.serving.PredictionService/Rank"),
     "reloading is off": ("HandleReloadConfigRequest", b"", "PERMISSION_DENIED", "--allow_config_reload"),
 }
 
@@ -110,6 +113,16 @@ def test_refusals(server, method, sent, code, text):
     got, details = server.refusal(method, sent)
     assert got == code
     assert text in details
+
+
+@pytest.mark.parametrize("compression", [None, grpc.Compression.Gzip])
+def test_many_large_calls_at_once_on_one_connection(server, compression):
+    xs = [np.arange(n, n + 100 * n, dtype=np.float32) for n in range(1, 200, 3)]
+    with grpc.insecure_channel(f"127.0.0.1:{server.port}", compression=compression) as channel:
+        predict = channel.unary_unary(f"/{PREDICTION}/Predict")
+        answers = [predict.future(predict_request(x=x).SerializeToString(), 60) for x in xs]
+        for x, answer in zip(xs, answers):
+            assert new("PredictResponse", answer.result()).outputs["y"].float_val == (x / 2 + 2).tolist()
 
 
 def test_a_deadline_stops_its_run(server):
@@ -126,7 +139,6 @@ def test_a_deadline_stops_its_run(server):
 @pytest.mark.tensorflow
 def test_tensorflow_servings_own_client(server):
     pytest.importorskip("tensorflow_serving")
-    import grpc
     import tensorflow as tf
     from tensorflow_serving.apis import (
         classification_pb2,

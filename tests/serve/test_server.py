@@ -239,6 +239,21 @@ def test_limits(tmp_path):
         never.put(None)
 
 
+def test_a_call_that_ends_early_gives_up_its_place(tmp_path):
+    with serving(write_version(tmp_path, 1), "--max_queued_requests=1", "--max_request_bytes=1000") as server:
+        status = lambda: server.rest("default:predict", {"inputs": [0]})[0]
+        assert server.refusal("Predict", predict_request(x=np.ones(1000, "f")))[0] == "RESOURCE_EXHAUSTED"
+        eventually(lambda: status() == 200)
+        predict, never = server.channel.stream_unary(f"/{PREDICTION}/Predict"), SimpleQueue()
+        assert predict.future(iter([])).exception(PATIENCE).code().name == "CANCELLED"
+        stalled = predict.future(iter(never.get, None))
+        server.call("Check", b"", "HealthCheckResponse")  # which comes after it, on the same connection
+        assert status() == 503
+        stalled.cancel()
+        never.put(None)
+        eventually(lambda: status() == 200)
+
+
 @signals
 def test_a_drain_answers_what_has_begun(tmp_path):
     with serving(write_version(tmp_path, 1), f"--grpc_socket_path={tmp_path}/s") as server:
