@@ -2,6 +2,13 @@
 
 from __future__ import annotations
 
+import math
+import shutil
+import tempfile
+import zlib
+from functools import partial
+from pathlib import Path
+
 import numpy as np
 
 import tailrace as tr
@@ -10,6 +17,29 @@ Feeds = dict[str, np.ndarray]
 
 FIELDS, IDS, NUMBERS = 26, 10_000, 13
 WORDS, WIDTH, HEADS, LAYERS, TOKENS = 30_522, 384, 12, 6, 32
+WEIGHTS_FILE, MOST_WEIGHT_BYTES = "variables/variables.data-00000-of-00001", 1 << 30
+
+
+def seeded(name: str, shape: tuple[int, ...]) -> np.ndarray:
+    """Values that neither blow up nor vanish in a deep network."""
+    rng = np.random.default_rng(zlib.crc32(name.encode()))
+    if "gamma" in name or "variance" in name:
+        return rng.uniform(0.5, 1, shape).astype(np.float32)
+    fan_in = shape[-1] if "embeddings" in name else math.prod(shape[:-1])
+    return rng.standard_normal(shape, np.float32) / np.float32(math.sqrt(fan_in) if len(shape) > 1 else 10)
+
+
+def load_seeded(folder: Path, signature: str | None = "serving_default") -> tr.Graph:
+    """A SavedModel with random weights. Its own need not be there."""
+    with tempfile.TemporaryDirectory() as copy:
+        shutil.copytree(folder, copy, ignore=shutil.ignore_patterns("*.data-*"), dirs_exist_ok=True)
+        with open(Path(copy, WEIGHTS_FILE), "wb") as hole:
+            hole.truncate(MOST_WEIGHT_BYTES)
+        graph = tr.load(copy, signature=signature)
+    for node in graph.nodes.values():
+        if node.op == "VarHandleOp" and (key := node.attrs["shared_name"]) in graph.variables:
+            graph.variables[key] = partial(seeded, key, node.attrs["shape"])
+    return graph
 
 
 def _dense(rng: np.random.Generator, x: tr.Tensor, inputs: int, outputs: int) -> tr.Tensor:
