@@ -13,7 +13,8 @@ from typing import Any
 
 import tailrace.kernels.native.moves  # noqa: F401  (the kernels that all devices share)
 from tailrace.executor.compiler.choices import Choices, Retry
-from tailrace.executor.compiler.emit import Emitter
+from tailrace.executor.compiler.control_flow import emit_branch, emit_loop
+from tailrace.executor.compiler.emit import Emitter, Structure
 from tailrace.executor.compiler.ir import prune
 from tailrace.executor.compiler.islands import Islands
 from tailrace.executor.compiler.link import Draft, guards_of, link
@@ -34,6 +35,7 @@ from tailrace.registry import Array, Spec, Specs
 from tailrace.registry.ops import OPS
 
 CONTROL = {"While": loop, "If": branch, "Case": branch}
+EMITTED_CONTROL: Structure = {"While": emit_loop, "Case": emit_branch}
 
 Feeds = Callable[[Specializer], Specs]  # the specs of a block's params, in the symbols of an attempt
 
@@ -74,7 +76,8 @@ def draft(
                 Placement(plan.root, env, steered)
                 plan.symbols.cause = "a native kernel"
                 islands = Islands(env, None if nested else partial(compile_node, env))
-                return Draft(plan, Emitter(plan.root, env, choices, islands, deadline), earlier, generation)
+                emitted = Emitter(plan.root, env, choices, islands, EMITTED_CONTROL, deadline)
+                return Draft(plan, emitted, earlier, generation)
         except Retry:
             earlier += [guards_of(plan)] * bool(plan.symbols.guards)
 

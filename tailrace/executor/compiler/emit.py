@@ -13,17 +13,19 @@ from tailrace.executor.compiler.islands import Islands, failed_check
 from tailrace.executor.compiler.narrowing import narrow
 from tailrace.executor.compiler.schedule import Schedule, Unit
 from tailrace.executor.compiler.step import Recorder, new_storage
-from tailrace.executor.compiler.storage import Storages, can_hold, updated_by
+from tailrace.executor.compiler.storage import Storages, can_hold
 from tailrace.executor.environment import Environment, check_deadline
 from tailrace.executor.runtime import actions
-from tailrace.kernels.native import Assign, Branch, Buffer, Call, Item, Launch, Loop, Read, Storage, leaves
+from tailrace.kernels.native import Buffer, Call, Item, Read, Storage
 from tailrace.kernels.native.formula import Fusion
 from tailrace.registry import Ints
 from tailrace.registry.dtypes import string
 from tailrace.registry.layout import Layout
-from tailrace.registry.sizes import Int, Undecided, hint, same, sym_max
+from tailrace.registry.sizes import Int, Undecided, hint, sym_max
 
 REUSED_BYTES = 32 << 10  # from here on, a group that writes over its input spares the cache
+
+Structure = dict[str, Callable[["Emitter", PlanNode], None]]  # how to emit the ops that have no kernel
 
 
 class Scope(NamedTuple):
@@ -35,16 +37,22 @@ class Scope(NamedTuple):
 
 class Emitter:
     def __init__(
-        self, root: PlanBlock, env: Environment, choices: Choices, islands: Islands, deadline: float | None
+        self,
+        root: PlanBlock,
+        env: Environment,
+        choices: Choices,
+        islands: Islands,
+        control: Structure,
+        deadline: float | None,
     ) -> None:
         self.root, self.env, self.choices, self.islands, self.deadline = root, env, choices, islands, deadline
         self.step = Recorder(env.constants, env.device)
         self.buffers: dict[PlanTensor, Buffer] = {}
         self.scope: Any = None
         self.units: dict[Item, Unit] = {}  # for each item, the work that it is part of
-        self._declined = False
+        self._structure, self._declined = _STRUCTURE | control, False
         try:
-            self.items = self._block(root, self._hand_out)
+            self.items = self.block(root, self._hand_out)
         except Undecided as undecided:  # a copy has asked for a size's value
             if not choices.pin(undecided.size.symbols):
                 raise
@@ -52,7 +60,7 @@ class Emitter:
         if self._declined:
             raise Retry
 
-    def _block(
+    def block(
         self,
         block: PlanBlock,
         finish: Callable[[], Any],
@@ -83,8 +91,8 @@ class Emitter:
         self.step.source, self.step.device = lead.origin, lead.home or self.env.host
         if island:
             self.step.items.append(self.islands.call(island, self.scope.schedule.readers))
-        elif node and node.op in _STRUCTURE:
-            _STRUCTURE[node.op](self, node)
+        elif node and node.op in self._structure:
+            self._structure[node.op](self, node)
         elif node:
             self._native(node, group)
         elif group:
@@ -96,7 +104,7 @@ class Emitter:
             return self.buffer(base).at(x.layout)
         return self.step.buffer_of(x.node.constant) if x.node.constant else self.buffers[x]
 
-    def _starting_as(self, x: PlanTensor, first: PlanTensor, node: PlanNode, nbytes: Int = None) -> Buffer:
+    def starting_as(self, x: PlanTensor, first: PlanTensor, node: PlanNode, nbytes: Int = None) -> Buffer:
         """Storage for x that holds `first` at its start: its own, if the node is the last to need it."""
         self.step.device = x.home  # type: ignore[assignment]
         source, storages = self.buffer(first), self.scope.storages
@@ -120,7 +128,7 @@ class Emitter:
             out = storages.place(epilogue.outputs[0]).at(Layout.dense(node.specs[0].dims))
             step.outputs, fusion = (out,), self._fusion(epilogue, [out], out.shape, node.outputs[0])
         elif kernel.in_place:
-            out = self._starting_as(node.outputs[0], node.inputs[0], node)
+            out = self.starting_as(node.outputs[0], node.inputs[0], node)
             arguments[0] = out.at(Layout.dense(node.inputs[0].shape))
             step.outputs = (out, *map(storages.place, node.outputs[1:]))
         else:
@@ -184,7 +192,9 @@ class Emitter:
             )
             step.items.append(Call(action, (0, *x.shape), [target]))
             if x.dtype == string and node.block.depth:  # Python keeps them only until the next iteration
-                _collection().adopt(step, target)
+                from tailrace.kernels.cpu.strings import collection  # which needs LLVM
+
+                collection.adopt(step, target)
         else:
             step.device = x.base.home or self.env.host
             used = [source := step.dense(self.buffer(x))]
@@ -202,95 +212,6 @@ class Emitter:
     def _check(self, node: PlanNode) -> None:
         self.step.items.append(failed_check(node))
 
-    def _loop(self, node: PlanNode) -> None:
-        (condition, body), items = node.blocks, self.step.items
-        names = list(zip(node.outputs, condition.params, body.params))
-        targets: list[Buffer | None] = []
-        for first, (x, *params) in zip(node.inputs, names):  # the loop's own symbols have no values yet
-            targets.append(target := self._starting_as(x, first, node, first.spec.nbytes) if x.home else None)
-            self.buffers |= dict.fromkeys(params, target) if target else {}
-        self._bind(node.inputs, targets, names)
-        self._assign(node, node.attrs["sizes"])
-        flags: list[Buffer] = []
-        test = self._block(condition, lambda: flags.append(self._steering(node, condition.results[0])))
-        iteration = self._block(body, lambda: self._deliver(node, body, targets, names), targets, body.params)
-        if any(isinstance(x, Launch) and x.options.get("allocates") for x in leaves(test + iteration)):
-            carried = [self.buffers[x] for x in condition.params if x.dtype == string and x.home]
-            test[:0] = self._collecting(carried)
-        items.append(Loop(test, flags[0], iteration, node.name, node.defines))
-
-    def _collecting(self, carried: Sequence[Buffer]) -> list[Item]:
-        """What frees a loop's dead strings before each iteration. It is prepared ahead of the loop."""
-        step, outer, inner = self.step, self.step.items, list[Item]()
-        step.device = self.env.host
-        state, step.items = _collection().prepare(step), inner
-        _collection().collect(step, state, carried)
-        step.items = outer
-        return inner
-
-    def _branch(self, node: PlanNode) -> None:
-        index, storages = self._steering(node, node.inputs[0]), self.scope.storages
-        targets: list[Buffer | None] = []
-        given: list[
-            PlanTensor | None
-        ] = []  # what an output takes over, so that an arm can update it in place
-        for x in node.outputs:
-            nbytes = None if x.spec.symbols.isdisjoint(node.defines) else 0
-            spent = (y for y in updated_by(node, x.index) if storages.ends_now(y))
-            given.append(y := next((y for y in spent if can_hold(self.buffers[y].storage, x)), None))
-            if y is not None:
-                targets.append(storages.settle(x, self.buffers[y].storage, nbytes))
-            else:
-                targets.append(storages.place(x, nbytes=nbytes) if x.home else None)
-        names = [(x,) for x in node.outputs]
-        arms = [
-            self._block(arm, partial(self._deliver, node, arm, targets, names), targets, given)
-            for arm in node.blocks
-        ]
-        self.step.items.append(Branch(index, arms, node.name, node.defines))
-
-    def _steering(self, node: PlanNode, choice: PlanTensor) -> Buffer:
-        self.step.device = node.home  # type: ignore[assignment]
-        return self.buffer(choice)
-
-    def _assign(self, node: PlanNode, sizes: Sequence[Int]) -> None:
-        if node.defines and sizes:
-            self.step.items.append(Assign(node.defines, sizes))
-
-    def _bind(
-        self, values: Sequence[PlanTensor], targets: Sequence[Buffer | None], names: Sequence[Any]
-    ) -> None:
-        value = self.islands.value
-        pairs = [
-            (value(name), value(x)) for x, to, some in zip(values, targets, names) if not to for name in some
-        ]
-        if pairs:
-            self.step.items.append(Call(partial(actions.bind, pairs)))
-
-    def _deliver(
-        self, node: PlanNode, block: PlanBlock, targets: Sequence[Buffer | None], names: Sequence[Any]
-    ) -> None:
-        """Moves a block's results to their targets, as if all at once."""
-        step, moves = self.step, []
-        self._bind(block.results, targets, names)
-        for x, target in zip(block.results, targets):
-            if target:
-                step.device = target.storage.device
-                source = self.buffer(x)
-                if source.storage is not target.storage or not same(source.layout, Layout.dense(x.shape)):
-                    moves.append((source, target.at(Layout.dense(x.shape))))
-        overwritten = {target.storage for _, target in moves}
-        for position, (source, target) in enumerate(moves):
-            if source.storage in overwritten:
-                step.device = target.storage.device
-                moves[position] = step.scratch(source.dtype, source.shape), target
-                step.copy(source, moves[position][0])
-        for source, target in moves:
-            step.device = target.storage.device
-            step.reserve(target.storage, target.size * target.dtype.itemsize)
-            step.copy(source, target)
-        self._assign(node, block.sizes)
-
     def _hand_out(self) -> None:
         """A result is computed straight into the caller's array, where it has storage of its own."""
         step, slot = self.step, len(self.root.params)
@@ -305,18 +226,9 @@ class Emitter:
                 out.storage.slot, slot = slot, slot + 1
 
 
-def _collection() -> Any:
-    from tailrace.kernels.cpu.strings import collection  # which needs LLVM
-
-    return collection
-
-
 def is_in_slot(result: PlanTensor) -> bool:
     constant = result.base.node.constant is not None and result.dtype != string
     return constant or result.base.home is not None
 
 
-_STRUCTURE: dict[str, Callable[[Emitter, PlanNode], None]] = {
-    "While": Emitter._loop, "Case": Emitter._branch, "_Transfer": Emitter._transfer, "_Read": Emitter._read,
-    "_Check": Emitter._check,
-}  # fmt: skip
+_STRUCTURE: Structure = {"_Transfer": Emitter._transfer, "_Read": Emitter._read, "_Check": Emitter._check}

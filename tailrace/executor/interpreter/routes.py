@@ -20,7 +20,7 @@ from tailrace.executor.interpreter.calls import Caller, CompileNode, Compute
 from tailrace.executor.support import refusal
 from tailrace.graph.graph import Graph
 from tailrace.graph.node import Block, Node, Tensor
-from tailrace.graph.ops.primitives import NeedsPlan
+from tailrace.graph.ops.primitives import MOVES, NeedsPlan
 from tailrace.registry import Specs
 from tailrace.registry.dtypes import PLAIN, dtype_name, string, variant
 from tailrace.registry.errors import UnsupportedOpError
@@ -29,7 +29,7 @@ from tailrace.registry.kernels import KERNELS, Kernel, find_kernel, find_overrid
 from tailrace.registry.ops import OPS
 
 # Below this many bytes in and out, planning a node for a new shape costs more than native code saves.
-# A loop may have a new shape on every turn.
+# A loop may have a new shape in every iteration.
 COMPILED_BYTES, COMPILED_BYTES_IN_LOOPS = 512 << 10, 16 << 20
 HOST_SIZED = 1 << 15  # elements: a GPU's islands leave arrays up to this size to NumPy
 
@@ -55,7 +55,7 @@ class Route:
         self.native = find_kernel(node.op, "native", device, main)
         if find_override(node.op, device, main):
             self.lowering = self.native = None
-        moves = self.op.rearranges or node.op in ("_Gather", "Select", "SelectV2")
+        moves = self.op.rearranges or node.op in MOVES
         if any(spec.dtype == string for spec in specs) or (main == variant and moves):
             direct, self.native = host if device == "cpu" else None, None
         kernels = [kernel for kernel in (direct, host, self.lowering, self.native) if kernel]

@@ -22,6 +22,9 @@ from tailrace.registry.sizes import Int, decided, same, upper_bound
 
 T = TypeVar("T", bound=Tensor)
 
+# They never look at an element, so their kernels for 64-bit words serve strings.
+MOVES = frozenset(["_Gather", "Select", "SelectV2"])
+
 
 class NeedsPlan(Exception):
     """A lowering has asked for a size that comes from the data, outside the compiler."""

@@ -12,6 +12,7 @@ import numpy as np
 from tailrace.executor.compiler.ir import STORABLE, fits_buffer
 from tailrace.executor.compiler.specialize.inference import erased, infer
 from tailrace.executor.environment import Environment
+from tailrace.graph.ops.primitives import MOVES
 from tailrace.kernels.arrays.elementwise import ArrayMath
 from tailrace.kernels.native.formula import compute
 from tailrace.registry import DType, ShapeError, Spec, Specs
@@ -20,9 +21,6 @@ from tailrace.registry.inference import infer_values
 from tailrace.registry.kernels import KERNELS, Kernel, find_kernel, find_override
 from tailrace.registry.ops import Op
 from tailrace.registry.sizes import Condition, Size, Symbols, Undecided, same, symbols_in
-
-# They never look at an element, so their kernels for 64-bit words serve strings.
-MOVES = frozenset(["_Gather", "Select", "SelectV2"])
 
 
 @dataclass(eq=False, slots=True)
