@@ -17,6 +17,7 @@ from tailrace.kernels.cpu.llvm import (
     first,
     fma,
     forever,
+    join,
     larger,
     leave_if,
     loop,
@@ -31,6 +32,7 @@ from tailrace.kernels.cpu.llvm import (
     where,
 )
 from tailrace.kernels.cpu.llvm.bfloat import add_pairs
+from tailrace.kernels.cpu.moves import SHUFFLE_BYTES, transpose
 from tailrace.registry import DType
 from tailrace.registry.dtypes import HALVES, float32, int64, uint8
 
@@ -51,12 +53,13 @@ class Tile(NamedTuple):
 
     - "panels" is [k % STREAMS, column // width, k // STREAMS, width]. A row has `vectors` of sums.
     - "rows" is [k, column], with any pitch. Panels are copied out of it as they are needed.
+    - "turned" is [column, k], with any pitch. Panels are transposed out of it as they are needed.
     - "columns" is [column, k], with any pitch. Each of `vectors` columns has a vector of partial sums.
     - "pairs" is like "panels", with two neighbouring k of bfloat16 in each element.
     - "amx" is [column // width, k, width], also of pairs. It is for amx.py.
     """
 
-    form: Literal["panels", "rows", "columns", "pairs", "amx"]
+    form: Literal["panels", "rows", "turned", "columns", "pairs", "amx"]
     height: int
     vectors: int
     lanes: int
@@ -110,12 +113,15 @@ def multiply(a: Rows, b: Columns, c: Pointer, c_pitch: Value, columns: Value, ti
 def _by_panels(a: Rows, b: Columns, c: Pointer, c_pitch: Value, columns: Value, tile: Tile) -> None:
     width = tile.width
     spare = stack(c.dtype, MOST_ROWS * width)  # takes the sums of a last panel that is not full
-    slabs = _loose_slabs if tile.form == "rows" else _packed_slabs
+    slabs = {"rows": _loose_slabs, "turned": _turned_slabs}.get(tile.form, _packed_slabs)
     with slabs(a, b, columns, tile) as (column, k, depth, panel, k_step):
         rows = a._replace(base=a.base + k, depth=depth)
         full = column + width <= columns
         sums = either(full, c + column, spare), where(full, c_pitch, width), k > 0
-        if panel.dtype in HALVES:
+        if tile.form == "turned":
+            upcoming = b.after(column + width).base + k * width  # this slab's share of the next panel
+            _sweep(*rows, upcoming, k_step, panel, *sums, tile=tile)
+        elif panel.dtype in HALVES:
             with when(_widens(a, tile)):
                 _sweep(*rows, panel, k_step, _widened_slab(panel, k_step, depth, tile), *sums, tile=tile)
             with otherwise():
@@ -185,6 +191,31 @@ def _loose_slabs(a: Rows, b: Columns, columns: Value, tile: Tile) -> Iterator[Sl
         yield column, k, depth, slab_at, where(in_place, b.k_step, tile.width)
 
 
+@contextlib.contextmanager
+def _turned_slabs(a: Rows, b: Columns, columns: Value, tile: Tile) -> Iterator[Slab]:
+    """In place of a `k_step`, how far a tile must prefetch for each k, for them all to cover a slab."""
+    deepest = _copied_depth(a.base.dtype, tile)
+    copy, passes = stack(a.base.dtype, deepest * tile.width), (a.size + (tile.height - 1)) // tile.height
+    with loop(0, columns, tile.width) as column, loop(0, a.depth, deepest) as k:
+        depth = smaller(deepest, a.depth - k)
+        turn(b.after(column).base + k, b.column_step, depth, columns - column, copy, tile=tile)
+        yield column, k, depth, copy, (passes + (tile.width - 1)) // passes
+
+
+@subroutine
+def turn(b: Pointer, pitch: Value, depth: Value, columns: Value, panel: Pointer, *, tile: Tile) -> None:
+    """Copies [column, k] to [k, width]. If there are too few columns, the last fills the panel."""
+    side = SHUFFLE_BYTES // panel.dtype.itemsize
+    with loop(0, tile.width, tile.lanes) as column:
+        sources = [b + smaller(column + i, columns - 1) * pitch for i in range(tile.lanes)]
+        with loop(0, depth & -side, side) as k:
+            parts = [source.load(k, side) for source in sources]
+            for i, row in enumerate(transpose([tile.operand(join(parts[j::side])) for j in range(side)])):
+                panel[(k + i) * tile.width + column] = row
+        with loop(depth & -side, depth) as k:
+            panel[k * tile.width + column] = tile.operand(join([source[k] for source in sources]))
+
+
 @subroutine
 def _sweep(
     a: Pointer,
@@ -200,8 +231,12 @@ def _sweep(
     *,
     tile: Tile,
 ) -> None:
-    """All rows by one panel, or by its widened `copy`. Unrolling the inner loop would spill the sums."""
-    packed, line = tile.form != "rows", tile.width * panel.dtype.itemsize
+    """All rows by one panel, or by its `copy`. Unrolling the inner loop would spill the sums.
+
+    Beside a turned copy, `panel` is only what to prefetch.
+    """
+    packed, line = tile.form not in ("rows", "turned"), tile.width * panel.dtype.itemsize
+    upcoming = variable(panel)
     hops = stack(int64, STREAMS)  # from one row of a packed panel to the next
     for step in range(STREAMS):
         hops[step] = k_step if step < STREAMS - 1 else tile.width - step * k_step
@@ -221,6 +256,9 @@ def _sweep(
                 rows[-1].prefetch(depth + k * tile.height)  # the next tile's rows, if they are dense
             if packed:
                 lookahead.fetch([weights.get().cast(uint8) + at for at in range(0, line, CACHE_LINE)])
+            if tile.form == "turned":
+                upcoming.get().prefetch(locality=2)
+                upcoming.add(k_step)
             weights.add(hops[k & (STREAMS - 1)] if packed else k_step)
         lookahead.rewind()
         for total, place in zip(sums, places):

@@ -113,13 +113,10 @@ def _paired_tile(usual: Tile, depth: int, columns: int) -> Tile | None:
     return panel_tile(widened(bfloat16), columns)._replace(form=form, lanes=bfloat.SIDE, half=usual.half)
 
 
-def arrange(
-    step: Step, b: Buffer, rows: int, depth_axes: int = 1, half: DType | None = None, may_copy: bool = True
-) -> Weights:
+def arrange(step: Step, b: Buffer, rows: int, depth_axes: int = 1, half: DType | None = None) -> Weights:
     """`b` is [*batch, *depth, columns], and each of its matrices will meet this many rows.
 
-    The rows never decide how a constant is packed, so a session holds one copy of it. Unless it `may_copy`,
-    any other matrix is read where it lies, if its rows or its columns are dense.
+    The rows never decide how a constant is packed, so a session holds one copy of it.
     """
     *batch, columns = b.shape
     batch, depth = batch[:-depth_axes], math.prod(batch[-depth_axes:])
@@ -134,18 +131,16 @@ def arrange(
         return _packed(step, b, tuple(batch), depth, paired or best)
     if constant and (not embedding or seems_narrow(b.storage.host)):
         return _packed(step, b, tuple(batch), depth, along if embedding else best)
-    if paired and may_copy and hint(rows) >= LEAST_PAIRED:
+    if paired and hint(rows) >= LEAST_PAIRED:
         return _packed_each_run(step, _reshaped(step, b, (*batch, depth, columns)), paired)
-    if best.form == "columns" or (
-        transposed and (constant or not may_copy or hint(rows) <= 2 * along.height)
-    ):
+    by_columns = best.form == "columns" or (transposed and hint(rows) <= 2 * along.height)
+    if by_columns or embedding:
         last = len(b.shape) - 1
         b = b.at(b.layout.transpose([*range(len(batch)), last, *range(len(batch), last)]))
         b = _reshaped(step, b, (*batch, columns, depth))
-        return Weights(b, along, (b.strides[-2], 1))
+        return Weights(b, along if by_columns else best._replace(form="turned"), (b.strides[-2], 1))
     b = _reshaped(step, b, (*batch, depth, columns))
-    worthwhile = hint(rows) > MOST_ROWS and hint(depth * columns) * b.dtype.itemsize >= BYTES_PACKED_EACH_RUN
-    if may_copy and worthwhile:
+    if hint(rows) > MOST_ROWS and hint(depth * columns) * b.dtype.itemsize >= BYTES_PACKED_EACH_RUN:
         return _packed_each_run(step, b, best)
     return Weights(b, best._replace(form="rows"), (1, b.strides[-2]))
 
