@@ -115,6 +115,19 @@ def _matmul(a: Spec, b: Spec) -> Spec:
     return Spec(a.dtype, (*a.dims[:-1], b.dims[-1]))
 
 
+@op("_MatMulTopK", types="T T *Toperands Tk", outputs=("values", "indices"))
+def _matmul_top_k(
+    a: Spec, b: Spec, operands: Specs, k: Spec, *, scores: Any, dtype: DType, index_type: DType
+) -> Specs:
+    """TopKV2 of a formula over [m, d] by [d, n], where n < 2^31. Without one, of the product itself.
+
+    The formula `scores` is like an epilogue that cannot fail, and gives a `dtype` of at most 32 bits. Its
+    operands are [*rows, n], with m rows in all. A kernel may return NotImplemented, to have the steps apart.
+    """
+    shape = a.dims[0], k.known.item()  # type: ignore[union-attr]
+    return Spec(dtype, shape), Spec(index_type, shape)
+
+
 @op("_Attention", types="T T T *Toperands")
 def _attention(
     q: Spec, k: Spec, v: Spec, operands: Specs, *, scores: Any, weights: Any, query_axis: int

@@ -26,6 +26,7 @@ from tailrace.executor.interpreter.topological import missing_output
 from tailrace.executor.support import refusal, supported
 from tailrace.graph.apply import current
 from tailrace.graph.node import Block, Node, Tensor
+from tailrace.kernels.native.formula import Formula
 from tailrace.registry import Error, Spec, Specs
 from tailrace.registry.errors import Timeout
 from tailrace.registry.layout import Layout
@@ -306,4 +307,4 @@ def _frozen(value: Any) -> Any:
     return pickle.dumps(value) if type(value) in _PICKLED else value
 
 
-_PICKLED = {np.ndarray, float, list, dict, set}
+_PICKLED = {np.ndarray, float, list, dict, set, Formula}

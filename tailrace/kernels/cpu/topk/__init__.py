@@ -38,7 +38,11 @@ LEAST_ROOM_BYTES = 64 << 10  # that a worker may have, however small the input
 
 @kernel("TopKV2", device="cpu", dtypes=REALS, const_inputs=("k",), native=True)
 def top_k(step: Step, x: Buffer, k: int) -> None:
-    values, indices = step.outputs
+    top_k_into(step, x, k, *step.outputs)
+
+
+def top_k_into(step: Step, x: Buffer, k: Int, values: Buffer, indices: Buffer) -> None:
+    """Along the last axis of x. All three buffers are dense."""
     _select(step, TopKJob(x, values, indices, math.prod(x.shape[:-1]), x.shape[-1], k))
 
 
