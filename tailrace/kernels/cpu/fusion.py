@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tailrace.kernels.cpu import llvm
+from tailrace.kernels.cpu.formula_code import formula_code, scalar_code
 from tailrace.kernels.cpu.llvm import Callback, Code, Value, jit, share, smaller, task, tasks_for, workers_for
 from tailrace.kernels.cpu.moves import streaming
 from tailrace.kernels.cpu.sweeps import (
@@ -17,8 +18,6 @@ from tailrace.kernels.cpu.sweeps import (
     STREAMED,
     STRIDED,
     Sweeps,
-    formula_code,
-    scalar_code,
 )
 from tailrace.kernels.native import Buffer, Step
 from tailrace.kernels.native.formula import REDUCTIONS, Formula, Fusion
