@@ -23,7 +23,7 @@ from tailrace.kernels.native.precision import operand_dtype
 from tailrace.registry import DType, Ints
 from tailrace.registry.dtypes import HALVES, bfloat16, widened
 from tailrace.registry.layout import Layout
-from tailrace.registry.sizes import hint, same
+from tailrace.registry.sizes import hint, lower_bound, same
 
 # Heights and vectors, for each number of registers: the sums, a row of weights and one input must fit.
 PANEL_TILES = {16: ((6, 2), (4, 3)), 32: ((6, 4), (8, 3), (8, 2))}
@@ -133,7 +133,8 @@ def arrange(step: Step, b: Buffer, rows: int, depth_axes: int = 1, half: DType |
         return _packed(step, b, tuple(batch), depth, along if embedding else best)
     if paired and hint(rows) >= LEAST_PAIRED:
         return _packed_each_run(step, _reshaped(step, b, (*batch, depth, columns)), paired)
-    by_columns = best.form == "columns" or (transposed and hint(rows) <= 2 * along.height)
+    fewest = lower_bound(rows) if embedding else hint(rows)  # turning costs the same, however few come
+    by_columns = best.form == "columns" or (transposed and fewest <= 2 * along.height)
     if by_columns or embedding:
         last = len(b.shape) - 1
         b = b.at(b.layout.transpose([*range(len(batch)), last, *range(len(batch), last)]))
