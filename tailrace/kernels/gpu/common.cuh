@@ -112,6 +112,13 @@ template <int N, class T, bool ALIGNED> DEVICE Pack<T, N> load(const T* p, Align
     return pack;
 }
 
+template <int N, class T, bool ALIGNED> DEVICE void store(T* p, const Pack<T, N>& pack, Aligned<ALIGNED>) {
+    if constexpr (ALIGNED) *(Pack<T, N>*)p = pack;
+    else
+#pragma unroll
+        for (int i = 0; i < N; i++) p[i] = pack[i];
+}
+
 template <int N, class T> DEVICE void store(T* p, const Pack<T, N>& pack, int count = N) {
     if (N == 1 || (count >= N && is_aligned<N>(p))) {
         *(Pack<T, N>*)p = pack;

@@ -13,6 +13,12 @@ __device__ __forceinline__ unsigned short float_to_half(float x) {
     return bits;
 }
 
+// To two units in the last place, and zero in place of a subnormal.
+__device__ __forceinline__ float quick_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
 __device__ __forceinline__ long long nanoseconds() {
     long long now;
     asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));

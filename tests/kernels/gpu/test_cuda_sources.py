@@ -75,7 +75,11 @@ GRAPHS = {
     "a merge sort": (lambda x: list(tr.top_k(x, 9000)), of(2, 9000)),
     "a radix sort": (lambda x: list(tr.top_k(x, 9000)), of(2, 100000, dtype="float16")),
     "a thin product": (tr.matmul, of(8, 768), of(768, 768)),
-    "narrow products": (tr.matmul, of(9, 100, 32), of(9, 32, 100)),
+    "a convolution of halves": (
+        convolution,
+        of(2, 40, 40, 3, dtype="float16"),
+        of(3, 3, 3, 32, dtype="float16"),
+    ),
     "a convolution": (convolution, of(2, 40, 40, 8), of(3, 3, 8, 32)),
     "a convolution of odd channels": (convolution, of(2, 9, 9, 3), of(3, 3, 3, 6)),
     "a pool": (pool, of(2, 40, 40, 8)),
@@ -95,6 +99,19 @@ def test_kernels_compile(row):
 def test_kernels_for_open_sizes_compile(name):
     for entry in open_entries(name):
         assert compiler.compile_text(entry.name, entry.text, HOPPER).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "kind"), [(OLDEST, "PlainTile"), (80, "MatrixTile"), (120, "MatrixTile")]
+)
+def test_other_cards_have_tiles_that_fit(architecture, kind):
+    with tr.Graph() as graph:
+        result = convolution(x := tr.placeholder("float32", [8, 40, 40, 64]), of(3, 3, 64, 128))
+    (device := AbsentGpu(architecture=architecture)).session(graph, precision="float16").warm_up(
+        result, {x: of(*x.shape)}
+    )
+    (entry,) = [entry for entry in device.entries() if f"convolve_tiles<{kind}" in entry.text]
+    assert entry.shared <= 99 << 10 and compiler.compile_text(entry.name, entry.text, architecture)
 
 
 def test_an_old_card_and_driver_need_no_conditional_nodes():

@@ -10,9 +10,8 @@ from numpy.testing import assert_array_equal
 
 from tailrace.kernels.arrays import convolution as arrays
 from tailrace.kernels.arrays.nms import suppress
-from tailrace.kernels.gpu.matmul import convolution, tilings
 from tailrace.registry.dtypes import bfloat16, complex64, float16, float32, float64, int8, int32, int64
-from tests.kernels.cpu.test_dense import POOLS, geometry_of, integers, sweeps
+from tests.kernels.cpu.test_dense import POOLS, integers, sweeps
 from tests.support.gpu_plans import planned
 
 pytestmark = pytest.mark.gpu
@@ -86,22 +85,6 @@ def test_convolutions(dtype, groups, sweep, channels, outputs, shift):
         integers((*taps, channels, groups * outputs), dtype),
     )
     check("_Conv", arrays.conv(x, filter, xp=np, **geometry), x, filter, shift=shift, **geometry)
-
-
-@pytest.mark.parametrize("tile", tilings.TILES, ids=lambda tile: f"{tile.height}x{tile.width}")
-@pytest.mark.parametrize(("channels", "outputs", "shares"), [(20, 132, 1), (7, 131, 3)])
-def test_every_tile(monkeypatch, tile, channels, outputs, shares):
-    monkeypatch.setattr(tilings, "quickest", lambda *sizes: (tile, shares))
-    x, filter = integers((2, 1, 9, 15, channels)), integers((1, 3, 3, channels, outputs))
-    geometry = geometry_of(x.shape[1:4], filter.shape[:3])
-    check("_Conv", arrays.conv(x, filter, xp=np, **geometry), x, filter, constant=True, **geometry)
-
-
-def test_patches_are_written_a_part_at_a_time(monkeypatch):
-    monkeypatch.setattr(convolution, "PATCH_BYTES", 20_000)
-    x, filter = integers((2, 1, 9, 15, 8)), integers((1, 3, 3, 8, 12))
-    geometry = geometry_of(x.shape[1:4], filter.shape[:3])
-    check("_Conv", arrays.conv(x, filter, xp=np, **geometry), x, filter, precision="tf32", **geometry)
 
 
 @pytest.mark.parametrize("dtype", [float32, bfloat16], ids=str)

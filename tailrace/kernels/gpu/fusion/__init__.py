@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tailrace.kernels.gpu.fusion.functors import FunctorWriter, Operand, access
+from tailrace.kernels.gpu.fusion.functors import FunctorWriter, Operand, access, row_access
 from tailrace.kernels.gpu.grids import (
     MAX_BLOCKS,
     THREADS,
@@ -33,6 +33,7 @@ SHARE = 4  # chunks of a row for each thread, once there are enough of them to k
 SHORT_SHARE = 16  # up to this many, splitting a row saves less than its further launches cost
 LONG_SHARE = 512  # beyond this many, a thread's running sum loses too many bits
 LEAST_RUN = 8  # elements. A chunk is cut down to no fewer in order to stay within its row
+HELD_ELEMENTS = 24  # of a row, in the registers of each thread
 MAX_PARTS = 1024
 # A row whose width comes from data may be far longer than is typical. It then gets code for a long row.
 LONG_ROW, FAR_LONGER = 1 << 22, 1 << 14
@@ -73,12 +74,8 @@ def lanes_for(size: Int, widest: int) -> int:
 
 
 def _by_rows(step: Step, fusion: Fusion) -> None:
-    buffers = [*fusion.inputs, *fusion.outputs]
-    outer = merge_axes([Layout(x.shape[:-1], x.strides[:-1], x.layout.offset) for x in buffers])
+    buffers = _as_rows([*fusion.inputs, *fusion.outputs])
     width = buffers[0].shape[-1]
-    buffers = [
-        x.at(Layout((*o.shape, width), (*o.strides, x.strides[-1]), o.offset)) for x, o in zip(buffers, outer)
-    ]
     for longer in step.either(width > 2 * hint(width) + FAR_LONGER):
         _launch_rows(step, fusion, buffers, max(LONG_ROW, hint(width)) if longer else hint(width))
 
@@ -87,13 +84,14 @@ def _launch_rows(step: Step, fusion: Fusion, buffers: Sequence[Buffer], typical_
     *outer, width = buffers[0].shape
     rows = math.prod(outer)
     lanes, group, apart = _share_rows(buffers[: len(fusion.inputs)], hint(rows), width, typical_width)
+    group, held = _held_row(width, lanes) or (group, 0) if apart == 1 and lanes > 1 else (group, 0)
     tiles = ceil_div(rows * group, THREADS)
     parts = _parts(hint(tiles), typical_width // (lanes * group))
 
-    writer = FunctorWriter(fusion, [Operand(x, access(x.layout, lanes)) for x in buffers])
+    writer = FunctorWriter(fusion, [Operand(x, row_access(x, lanes)) for x in buffers])
     functor, passes = writer.for_rows()
     index = _index_type(buffers, width + parts * group * lanes)
-    code = FUSION_CU["map_rows", index, len(buffers[0].shape), lanes, group, apart, parts > 1]
+    code = FUSION_CU["map_rows", index, len(buffers[0].shape), lanes, group, apart, parts > 1, held]
     code = code._replace(functor=functor)
     sizes = (rows, width, divisors(outer[1:]), parts)
     if parts == 1:
@@ -131,6 +129,15 @@ def _share_rows(inputs: Sequence[Buffer], rows: int, width: Int, typical_width: 
     return lanes, min(THREADS, group), 1
 
 
+def _held_row(width: Int, lanes: int) -> tuple[int, int] | None:
+    """The fewest threads that can share a row evenly and keep it in registers, and the chunks of each."""
+    for group in (WARP, 2 * WARP, 4 * WARP, THREADS):
+        for held in range(1, HELD_ELEMENTS // lanes + 1):
+            if same(width, group * held * lanes):
+                return group, held
+    return None
+
+
 def _parts(tiles: int, share: int) -> int:
     """Blocks for each row: one, unless rows are both few and long, or very long."""
     if share <= SHORT_SHARE:
@@ -160,18 +167,49 @@ def launch_finished(step: Step, epilogue: Fusion | None, code: Code, *arguments:
     step.launch(code._replace(functor=functor), *arguments, *writer.arguments, **options)
 
 
-def launch_epilogue(step: Step, epilogue: Fusion | None) -> None:
-    """Runs an epilogue over the output in place, after a kernel that cannot take one."""
-    if epilogue is not None:
-        formula, inputs, outputs, faults = epilogue
-        terms = tuple(
-            Term("load", t.dtype, value=len(inputs)) if t.op == "result" else t for t in formula.terms
-        )
-        by_elements(step, Fusion(formula._replace(terms=terms), (*inputs, *outputs), outputs, faults))
+def launch_finished_rows(
+    step: Step,
+    epilogue: Fusion | None,
+    out: Buffer,
+    lanes: int,
+    rough: bool,
+    code: Code,
+    *arguments: Any,
+    **options: Any,
+) -> None:
+    """Likewise, for one that stores `finish(sums, row, column, width, inside)` in `out`, `lanes` at a time.
+
+    Sums that are not `inside` the output fail no check, but still need a row and a column that are.
+    They are `rough` if their operands were rounded to 11 bits or fewer, which allows cheaper functions.
+    """
+    if epilogue is None:
+        functor = Functor(f"formula::Rounded<{out.dtype.name}>", "", 0)
+        return step.launch(code._replace(functor=functor), *arguments, **options)
+    *inputs, out = _as_rows([*epilogue.inputs, *epilogue.outputs])
+    writer = FunctorWriter(epilogue, [Operand(x, row_access(x, lanes)) for x in inputs])
+    index = _index_type([*inputs, out]).name
+    functor = writer.for_row_epilogue(index, len(out.shape), lanes, divisors(out.shape[1:-1]), rough)
+    step.launch(code._replace(functor=functor), *arguments, *writer.arguments, **options)
+
+
+def launch_epilogue(step: Step, epilogue: Fusion, results: Buffer) -> None:
+    """Runs an epilogue after a kernel that cannot take one. Its results may be in the output itself."""
+    formula, inputs, outputs, faults = epilogue
+    terms = tuple(Term("load", t.dtype, value=len(inputs)) if t.op == "result" else t for t in formula.terms)
+    by_elements(step, Fusion(formula._replace(terms=terms), (*inputs, results), outputs, faults))
 
 
 def _merged(buffers: Sequence[Buffer]) -> list[Buffer]:
     return [x.at(layout) for x, layout in zip(buffers, merge_axes([x.layout for x in buffers]))]
+
+
+def _as_rows(buffers: Sequence[Buffer]) -> list[Buffer]:
+    """With their other axes merged, of which there is at least one."""
+    outer = merge_axes([Layout(x.shape[:-1], x.strides[:-1], x.layout.offset) for x in buffers])
+    return [
+        x.at(Layout((*o.shape, x.shape[-1]), (*o.strides, x.strides[-1]), o.offset))
+        for x, o in zip(buffers, outer)
+    ]
 
 
 def _widest(buffers: Iterable[Buffer]) -> int:

@@ -14,6 +14,7 @@ C_NAMES = {
     "abs": "fabs", "power": "pow", "arcsin": "asin", "arccos": "acos", "arctan": "atan", "arctan2": "atan2",
     "arcsinh": "asinh", "arccosh": "acosh", "arctanh": "atanh",
 }  # fmt: skip
+ROUGH_NAMES = {"erfc": "rough_erfc"}
 INTEGER_NAMES = {"abs": "magnitude", "fmod": "remainder"}
 
 
@@ -68,7 +69,8 @@ class Value:
 class Statements:
     """Straight-line code for one lane of a chunk. It is the `m` of the formulas that add to it."""
 
-    def __init__(self) -> None:
+    def __init__(self, rough: bool = False) -> None:
+        self.rough = rough  # five digits will do
         self.lines: list[str] = []
         self.fault: str | None = None  # the field that the current op reports to
 
@@ -104,7 +106,9 @@ class Statements:
 
         def call(*operands: Any) -> Value:
             dtype = next(x.dtype for x in operands if isinstance(x, Value))
-            if dtype in FLOATS and name not in ("maximum", "minimum"):
+            if self.rough and dtype == float32 and name in ROUGH_NAMES:
+                function = ROUGH_NAMES[name]
+            elif dtype in FLOATS and name not in ("maximum", "minimum"):
                 function = "::" + C_NAMES.get(name, name) + "f" * (dtype == float32)
             else:
                 function = INTEGER_NAMES.get(name, name)

@@ -29,6 +29,18 @@ template <class T> DEVICE T magnitude(T a) { return a < 0 ? negative(a) : a; }
 template <class T> DEVICE T maximum(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> DEVICE T minimum(T a, T b) { return a < b || a != a ? a : b; }
 
+// Within 1e-5 of the result up to x = 3, and 1e-4 beyond, in a third of the instructions of erfcf.
+// The polynomial is a minimax fit to log2(erfc(x)) as far as floats reach, and it keeps falling from there.
+DEVICE float rough_erfc(float x) {
+    constexpr float FIT[] = {-4.50154766e-8, 2.33701169e-6, -5.30416233e-5, 6.97092715e-4, -5.94892407e-3,
+                             3.52841838e-2,  -0.153810161,  -0.916434486,   -1.6281634};
+    float sum = FIT[0];
+#pragma unroll
+    for (int i = 1; i < 9; i++) sum = fmaf(sum, fabsf(x), FIT[i]);
+    float tail = quick_exp2(sum * fabsf(x));
+    return x < 0 ? 2 - tail : tail;
+}
+
 // A float on its way to a narrow or unsigned integer wraps, as on the CPU, where CUDA would clip it.
 template <class To, class From> DEVICE To convert(From x) {
     if constexpr (is_half<From> || is_half<To>) return To(float(x));
@@ -89,6 +101,18 @@ template <class Index, int RANK, int LANES> struct Chunk {
     }
 };
 
+// A chunk within one row. LANES divides the width, so it is full, or else only stands in for one beyond it.
+template <class Index, int RANK, int LANES> struct RowChunk {
+    static constexpr int lanes = LANES;
+    Axes<RANK - 1> rows;
+    Index row, column, first;
+    int count = LANES;
+
+    DEVICE Index offset(const Ints<RANK>& strides, int lane) const {
+        return rows.offset(row, strides) + (column + lane) * Index(strides[RANK - 1]);
+    }
+};
+
 // How a chunk lies in an operand.
 enum Access {
     Dense,   // at its own index
@@ -97,6 +121,8 @@ enum Access {
     Same,    // one element
     Ragged,  // side by side, unless a row ends within it
     Apart,
+    Packed,  // at its own index, and aligned
+    Column,  // at its column whatever its row, and aligned
 };
 
 template <class Chunk, class Strides> DEVICE bool is_run(const Chunk& chunk, const Strides& strides) {
@@ -112,6 +138,8 @@ DEVICE Pack<T, Chunk::lanes> read(const Chunk& chunk, const T* base, const Strid
         for (int lane = 0; lane < Chunk::lanes; lane++) pack[lane] = bytes[lane] != 0;
         return pack;
     } else if constexpr (access == Dense) return load<Chunk::lanes>(base + chunk.first, chunk.count);
+    else if constexpr (access == Packed) return load<Chunk::lanes>(base + chunk.first, Aligned<true>());
+    else if constexpr (access == Column) return load<Chunk::lanes>(base + chunk.column, Aligned<true>());
     else if constexpr (access == Run) return load<Chunk::lanes>(base + chunk.offset(strides, 0), chunk.count);
     else {
         if constexpr (access == Ragged)
@@ -132,6 +160,7 @@ DEVICE Pack<T, Chunk::lanes> read(const Chunk& chunk, const T* base, const Strid
 template <Access access, class Chunk, class T, class Strides>
 DEVICE void write(const Chunk& chunk, T* base, const Strides& strides, const Pack<T, Chunk::lanes>& pack) {
     if constexpr (access == Dense) store(base + chunk.first, pack, chunk.count);
+    else if constexpr (access == Packed) store(base + chunk.first, pack, Aligned<true>());
     else if constexpr (access == Scalar) *base = pack[0];
     else if constexpr (access == Run) store(base + chunk.offset(strides, 0), pack, chunk.count);
     else {
@@ -141,9 +170,18 @@ DEVICE void write(const Chunk& chunk, T* base, const Strides& strides, const Pac
     }
 }
 
-// The epilogue of a kernel that has none.
+// The epilogues of a kernel that has none, for single results and for chunks of rows.
 struct Unchanged {
     template <class T> DEVICE T operator()(T result, int64) const { return result; }
+};
+template <class Out> struct Rounded {
+    template <class Sum, int N, class Index>
+    DEVICE Pack<Out, N> operator()(const Pack<Sum, N>& sums, Index, Index, Index, bool) const {
+        Pack<Out, N> results;
+#pragma unroll
+        for (int lane = 0; lane < N; lane++) results[lane] = Out(sums[lane]);
+        return results;
+    }
 };
 
 }  // namespace formula

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from tailrace.kernels import cache
 from tailrace.kernels.gpu.fusion.expressions import Statements, Value, literal
+from tailrace.kernels.gpu.grids import aligned_pack, pack_length
 from tailrace.kernels.gpu.source import Functor
 from tailrace.kernels.native import Buffer
 from tailrace.kernels.native.formula import REDUCTIONS, Fusion, compute
@@ -25,7 +26,7 @@ class Operand(NamedTuple):
 
     @property
     def strides(self) -> Ints:
-        return () if self.access in ("Dense", "Scalar") else self.buffer.strides
+        return () if self.access in ("Dense", "Scalar", "Packed", "Column") else self.buffer.strides
 
 
 def access(layout: Layout, lanes: int) -> str:
@@ -38,6 +39,17 @@ def access(layout: Layout, lanes: int) -> str:
         long = hint(width) >= RAGGED_CHUNKS * lanes and provably(width >= lanes)
         return "Ragged" if same(stride, 1) and long else "Apart"
     return "Same" if same(stride, 0) else "Run" if same(stride, 1) else "Apart"
+
+
+def row_access(x: Buffer, lanes: int) -> str:
+    """For a `RowChunk`. Loads that need no test of their address can be issued together, or be shared."""
+    pack = min(lanes, pack_length(x.dtype))
+    if aligned_pack(x, pack) == pack:
+        if x.layout.contiguous:
+            return "Packed"
+        if same(x.strides[-1], 1) and all(same(stride, 0) for stride in x.strides[:-1]):
+            return "Column"
+    return access(x.layout, lanes)
 
 
 class FunctorWriter:
@@ -72,7 +84,23 @@ class FunctorWriter:
             "constexpr int lane = 0;",
         ]
         body = [*start, *reads, *m.lines, f"return {values[output].name};"]
-        return self._struct(f"DEVICE {dtype} operator()({dtype} result, int64 i)", body)
+        return self._struct(f"template <class Sum> DEVICE {dtype} operator()(Sum sum, int64 i)", body)
+
+    def for_row_epilogue(self, index: str, rank: int, lanes: int, divisors: Ints, rough: bool) -> Functor:
+        self.fields.append((f"Ints<{len(divisors)}> divisors", divisors))
+        (output,) = self.outputs
+        pack, m = f"Pack<{self.terms[output].dtype.name}, {lanes}>", Statements(rough)
+        reads, values = self._evaluate(m, [output, *self.faults])
+        body = [
+            f"using Chunk = RowChunk<{index}, {rank}, {lanes}>;",
+            "const Chunk chunk{{divisors}, row, column, row * width + column, inside ? Chunk::lanes : 0};",
+            *reads,
+            f"{pack} out;",
+            *_for_lanes(["const auto sum = sums[lane];", *m.lines, f"out[lane] = {values[output].name};"]),
+            "return out;",
+        ]
+        parameters = f"const Sums& sums, {index} row, {index} column, {index} width, bool inside"
+        return self._struct(f"template <class Sums> DEVICE {pack} operator()({parameters})", body)
 
     def for_rows(self) -> tuple[Functor, list[bool]]:
         """Also says, for each pass, whether it visits the whole row."""
@@ -87,7 +115,7 @@ class FunctorWriter:
                 body.append(
                     f"auto own{i} = neutral<{self.terms[i].op}, {widened(self.terms[i].dtype).name}>();"
                 )
-            body += _lambda(f"row.each({depth}", self._visit(merges=stage))
+            body += _lambda(f"row.template each<false>({depth}", self._visit(merges=stage))
             for i in stage:
                 total = f"row.template total<{self.terms[i].op}>({depth}, {reductions.index(i)}, own{i})"
                 body.append(f"const auto total{i} = {self.terms[i].dtype.name}({total});")
@@ -95,7 +123,8 @@ class FunctorWriter:
         by_row = [i for i, out in enumerate(self.operands[self.inputs :]) if same(out.buffer.strides[-1], 0)]
         by_element = [i for i in range(len(self.outputs)) if i not in by_row]
         if by_element or self.faults:
-            body += _lambda(f"row.each({len(passes)}", self._visit(stores=by_element, checks=self.faults))
+            storing = self._visit(stores=by_element, checks=self.faults)
+            body += _lambda(f"row.template each<true>({len(passes)}", storing)
             passes.append(True)
         if by_row:
             body += _lambda(f"row.once({len(passes)}", self._visit(stores=by_row))
@@ -118,13 +147,7 @@ class FunctorWriter:
             before.append(f"Pack<{self.terms[self.outputs[i]].dtype.name}, Chunk::lanes> out{i};")
             m.lines.append(f"out{i}[lane] = {values[self.outputs[i]].name};")
             after.append(f"write<{self.operands[position].access}>({self._place(position)}, out{i});")
-        loop = [
-            "#pragma unroll",
-            "for (int lane = 0; lane < Chunk::lanes; lane++) {",
-            *_indented(m.lines),
-            "}",
-        ]
-        return [*before, *loop, *after]
+        return [*before, *_for_lanes(m.lines), *after]
 
     def _evaluate(self, m: Statements, roots: Iterable[int]) -> tuple[list[str], Mapping[int, Value]]:
         """Adds the terms that `roots` need to `m`. Returns the loads to put before them, and their values."""
@@ -140,8 +163,10 @@ class FunctorWriter:
                 values[i] = Value(m, f"in{i}[lane]", dtype)
             elif op == "literal":
                 values[i] = Value(m, literal(value, dtype), dtype)
-            elif op == "result" or op in REDUCTIONS:
-                values[i] = Value(m, "result" if op == "result" else f"total{i}", dtype)
+            elif op == "result":
+                values[i] = m.let(f"{dtype.name}(sum)", dtype)
+            elif op in REDUCTIONS:
+                values[i] = Value(m, f"total{i}", dtype)
             else:
                 m.fault = f"fault{i}" if i in self.faults else None
                 values[i] = compute(m, op, dict(attrs), [values[j] for j in operands], dtype)
@@ -158,6 +183,10 @@ class FunctorWriter:
         return Functor(
             f"formula::{name}", f"namespace formula {{\nstruct {name} {{\n{text}\n}};\n}}", len(self.fields)
         )
+
+
+def _for_lanes(body: list[str]) -> list[str]:
+    return ["#pragma unroll", "for (int lane = 0; lane < Chunk::lanes; lane++) {", *_indented(body), "}"]
 
 
 def _lambda(call: str, body: list[str]) -> list[str]:

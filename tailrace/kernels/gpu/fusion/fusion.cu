@@ -12,17 +12,6 @@ DEVICE void map_elements(Index size, Ints<2 * (RANK - 1)> divisors, const Formul
     });
 }
 
-// A chunk within one row. LANES divides the width, so it is always full.
-template <class Index, int RANK, int LANES> struct RowChunk {
-    static constexpr int lanes = LANES, count = LANES;
-    formula::Axes<RANK - 1> rows;
-    Index row, column, first;
-
-    DEVICE Index offset(const Ints<RANK>& strides, int lane) const {
-        return rows.offset(row, strides) + (column + lane) * Index(strides[RANK - 1]);
-    }
-};
-
 // GROUP threads of a block, STEP apart, share a row. Every one of them gets the total, in a fixed order.
 template <formula::Reduction kind, int GROUP, int STEP, class T> DEVICE T group_total(T x) {
     constexpr int SPAN = GROUP * STEP;
@@ -45,24 +34,34 @@ template <formula::Reduction kind, int GROUP, int STEP, class T> DEVICE T group_
 
 // A formula goes over its row once for each stage of its reductions, and once more to store.
 // If rows are SPLIT among blocks, each such pass is a launch, and leaves its parts' totals to the next.
-template <class Index, int RANK, int LANES, int GROUP, int STEP, bool SPLIT> struct Row {
+// If each thread has just HELD chunks of a row, the passes have no branches, and so share their loads.
+template <class Index, int RANK, int LANES, int GROUP, int STEP, bool SPLIT, int HELD> struct Row {
     formula::Axes<RANK - 1> axes;
     Index row, rows, width;
     int member, part, parts, current_pass;
     uint64* partial_totals;  // [reductions, rows, parts]
 
-    template <class Body> DEVICE void each(int pass, Body body) const {
-        if (row >= rows || (SPLIT && pass != current_pass)) return;
+    template <bool STORES, class Body> DEVICE void each(int pass, Body body) const {
+        if (((STORES || !HELD) && row >= rows) || (SPLIT && pass != current_pass)) return;
+        if constexpr (HELD) {
+            Index read = min(row, rows - 1);
+#pragma unroll
+            for (int i = 0; i < HELD; i++) {
+                Index column = (i * GROUP + member) * LANES;
+                body(formula::RowChunk<Index, RANK, LANES>{axes, read, column, read * width + column});
+            }
+            return;
+        }
         Index step = parts * GROUP * LANES;
 #pragma unroll(LANES == 1 ? 4 : 1)
         for (Index column = (part * GROUP + member) * LANES; column < width; column += step)
-            body(RowChunk<Index, RANK, LANES>{axes, row, column, row * width + column});
+            body(formula::RowChunk<Index, RANK, LANES>{axes, row, column, row * width + column});
     }
 
     template <class Body> DEVICE void once(int pass, Body body) const {
         if constexpr (GROUP > 1) __syncthreads();  // the others may still be reading what this overwrites
         if (row < rows && member == 0 && !(SPLIT && pass != current_pass))
-            body(RowChunk<Index, RANK, 1>{axes, row, 0, row * width});
+            body(formula::RowChunk<Index, RANK, 1>{axes, row, 0, row * width});
     }
 
     template <formula::Reduction kind, class T> DEVICE T total(int pass, int number, T own) const {
@@ -80,7 +79,7 @@ template <class Index, int RANK, int LANES, int GROUP, int STEP, bool SPLIT> str
 };
 
 // `spread` is how many of a row's parts this launch visits: all, or one if it only stores the rows' results.
-template <class Index, int RANK, int LANES, int GROUP, int STEP, bool SPLIT, class Formula>
+template <class Index, int RANK, int LANES, int GROUP, int STEP, bool SPLIT, int HELD, class Formula>
 DEVICE void map_rows(
     Index rows, Index width, Ints<2 * (RANK - 2)> divisors, int parts, int spread, int pass,
     uint64* partial_totals, const Formula& compute
@@ -92,7 +91,7 @@ DEVICE void map_rows(
     for (int64 tile = block_index(); tile < tiles; tile += block_count()) {
         Index row = Index(tile) / spread * TOGETHER + own_row;
         int part = Index(tile) % spread;
-        compute(Row<Index, RANK, LANES, GROUP, STEP, SPLIT>{
+        compute(Row<Index, RANK, LANES, GROUP, STEP, SPLIT, HELD>{
             {divisors}, row, rows, width, member, part, parts, pass, partial_totals});
     }
 }

@@ -1,5 +1,5 @@
 """Matrix products and convolutions."""
 
-from tailrace.kernels.gpu.matmul import convolution, matmul
+from tailrace.kernels.gpu.matmul import matmul, tiles
 
-__all__ = ["convolution", "matmul"]
+__all__ = ["matmul", "tiles"]

@@ -49,7 +49,10 @@ _handles = threading.local()  # a handle serves one thread and one device
 
 
 def gemm(step: Step, a: Buffer, b: Buffer, out: Buffer) -> None:
-    """out = a @ b, for operands of one batch shape and any strides. The rows of `out` are contiguous."""
+    """out = a @ b, for operands of one batch shape and any strides. The rows of `out` are contiguous.
+
+    It may be float32 where they are halves.
+    """
     (m, k), n = a.shape[-2:], b.shape[-1]
     a, b = (x if _operand(x.layout) else step.dense(x) for x in (a, b))
     compute = COMPUTE_64F if a.dtype in (float64, complex128) else COMPUTE_32F
@@ -57,7 +60,7 @@ def gemm(step: Step, a: Buffer, b: Buffer, out: Buffer) -> None:
         compute = COMPUTE_32F_FAST_TF32
     # cuBLAS counts in columns, so it is asked for the transpose, b' a'.
     operands: Any = [_operand(x.layout) for x in (b, a, out)]
-    call = functools.partial(_gemm, a.dtype, compute, [int(transposed) for transposed, _, _ in operands[:2]])
+    call = functools.partial(_gemm, a.dtype, out.dtype, compute, [int(x[0]) for x in operands[:2]])
     library = Library("cublas gemm", call, reads=(0, 1), writes=(2, 3), prepare=_handle)
     strides = [stride for _, pitch, apart in operands for stride in (sym_max(pitch, 1), apart)]
     workspace = step.scratch(uint8, [WORKSPACE_BYTES])
@@ -79,14 +82,14 @@ def _operand(layout: Layout) -> tuple[bool, Int, Int] | None:
     return None
 
 
-def _gemm(dtype: DType, compute: int, flips: list[int], stream: int, *words: int) -> None:
+def _gemm(dtype: DType, result: DType, compute: int, flips: list[int], stream: int, *words: int) -> None:
     a, b, out, workspace, batch, m, n, k, *strides = words
     handle, kind, (one, zero) = _handle(), DATA_TYPES[dtype], _factors(dtype)
     _call("cublasSetStream_v2", handle, stream)
     # Setting the stream forgets the workspace, and cuBLAS may not allocate one inside a graph's loop.
     _call("cublasSetWorkspace_v2", handle, workspace, WORKSPACE_BYTES)
     operands = a, kind, *strides[:2], b, kind, *strides[2:4]
-    product = *flips, m, n, k, one, *operands, zero, out, kind, *strides[4:]
+    product = *flips, m, n, k, one, *operands, zero, out, DATA_TYPES[result], *strides[4:]
     _call("cublasGemmStridedBatchedEx_64", handle, *product, batch, compute, GEMM_DEFAULT)
 
 

@@ -25,10 +25,11 @@ DEVICE void fold_lanes(const Sum (&sums)[N], Sum* totals, bool writes = true) {
 }
 
 // A team of threads splits the k terms of ROWS by COLUMNS results, in packs of V. Operands have two batch
-// axes and any strides, but if V is more than 1, each of their packs is contiguous and aligned.
-template <class T, int ROWS, int COLUMNS, int V, int TEAM, int BLOCK, class Finish>
+// axes and any strides, but if V is more than 1, each of their packs is contiguous and aligned. They are
+// rounded to T, whatever they are stored as.
+template <class T, int ROWS, int COLUMNS, int V, int TEAM, int BLOCK, class A, class B, class Out, class Finish>
 DEVICE void multiply_by_teams(
-    const T* a, const T* b, T* out, Ints<4> a_strides, Ints<4> b_strides, int m, int n, int k, int tiles,
+    const A* a, const B* b, Out* out, Ints<4> a_strides, Ints<4> b_strides, int m, int n, int k, int tiles,
     Divisor row_tiles, Divisor column_tiles, Divisor inner_batch, Finish finish
 ) {
     constexpr int SUMS = ROWS * COLUMNS, LANES = TEAM < WARP ? TEAM : WARP;
@@ -39,7 +40,8 @@ DEVICE void multiply_by_teams(
     int outer = batch, inner = inner_batch.peel(outer);
 
     // Beyond the edges, the last row or column is computed again.
-    const T *rows[ROWS], *columns[COLUMNS];
+    const A* rows[ROWS];
+    const B* columns[COLUMNS];
 #pragma unroll
     for (int i = 0; i < ROWS; i++)
         rows[i] = a + outer * a_strides[0] + inner * a_strides[1] + min(row + i, m - 1) * a_strides[2];
@@ -50,16 +52,16 @@ DEVICE void multiply_by_teams(
     Wide<T> sums[SUMS] = {};
 #pragma unroll 2
     for (int at = lane * V; at < k; at += TEAM * V) {
-        Pack<T, V> right[COLUMNS];
+        Pack<B, V> right[COLUMNS];
 #pragma unroll
         for (int j = 0; j < COLUMNS; j++)
             right[j] = pack_at<V>(columns[j] + (V > 1 ? at : at * b_strides[2]));
 #pragma unroll
         for (int i = 0; i < ROWS; i++) {
-            Pack<T, V> left = pack_at<V>(rows[i] + (V > 1 ? at : at * a_strides[3]));
+            Pack<A, V> left = pack_at<V>(rows[i] + (V > 1 ? at : at * a_strides[3]));
 #pragma unroll
             for (int j = 0; j < COLUMNS * V; j++)
-                sums[i * COLUMNS + j / V] += Wide<T>(left[j % V]) * Wide<T>(right[j / V][j % V]);
+                sums[i * COLUMNS + j / V] += Wide<T>(T(left[j % V])) * Wide<T>(T(right[j / V][j % V]));
         }
     }
 
@@ -71,6 +73,6 @@ DEVICE void multiply_by_teams(
         for (int warp = 0; warp < TEAM / LANES; warp++)
             total += totals[(threadIdx.x - lane) / LANES + warp][i];
         int64 at = (int64(batch) * m + row + i / COLUMNS) * n + column + i % COLUMNS;
-        if (tile < tiles && row + i / COLUMNS < m && column + i % COLUMNS < n) out[at] = finish(T(total), at);
+        if (tile < tiles && row + i / COLUMNS < m && column + i % COLUMNS < n) out[at] = Out(finish(total, at));
     }
 }

@@ -1,69 +1,85 @@
-"""Tilings of our own products and convolutions, and the model of their time that chooses among them."""
+"""Tilings of products and convolutions, and the model of their time that chooses among them."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from tailrace.kernels.gpu.grids import pack_length
 from tailrace.registry import DType
 from tailrace.registry.sizes import ceil_div
 
-SLAB = 16  # as in convolution.cu
 MULTIPROCESSORS = 132  # that tilings are chosen for. The device's own count would decide the order of sums.
 SHARES = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)  # among which a tile's terms may be split
 MOST_SHARED_SUMS = 1 << 24  # in scratch
+PLAIN_RUN = 4  # neighbouring results that a thread has without the matrix units
 
 
 class Tile(NamedTuple):
     height: int
     width: int
-    rows: int  # for each thread
-    columns: int
+    threads: int
+    kilobytes: int  # of shared memory, which holds as many slabs as fit
     resident: int  # blocks on a multiprocessor
-    speed: float  # multiply-adds in a nanosecond, on a full multiprocessor
+    nanoseconds: int  # for a slab
+    columns: int = 0  # for each thread. The matrix units have their own way
+
+    def longest_run(self, stored: DType) -> int:
+        return PLAIN_RUN if self.columns else pack_length(stored)
+
+    def spelled(self, dtype: DType, run: int) -> str:
+        """Its type in tiles.cuh, for results that are stored `run` at a time."""
+        kind, last = ("PlainTile", self.columns) if self.columns else ("MatrixTile", max(run, 2))
+        return f"{kind}<{dtype.name}, {self.height}, {self.width}, {self.threads}, {last}>"
 
     @property
-    def threads(self) -> int:
-        return self.height // self.rows * self.width // self.columns
+    def options(self) -> dict[str, Any]:
+        return {"threads": self.threads, "resident": self.resident, "shared": self.kilobytes << 10}
 
 
-TILES = (
-    Tile(128, 64, 8, 8, 3, 161),
-    Tile(64, 128, 8, 8, 3, 162),
-    Tile(64, 64, 8, 4, 4, 150),
-    Tile(64, 32, 4, 4, 5, 121),
-    Tile(128, 16, 4, 4, 4, 80),
+MATRIX_TILES = (
+    Tile(128, 128, 128, 97, 2, 460),
+    Tile(128, 96, 256, 85, 2, 340),
+    Tile(128, 64, 128, 73, 3, 280),
+    Tile(64, 128, 128, 73, 3, 245),
+    Tile(64, 64, 128, 49, 4, 195),
+    Tile(64, 32, 128, 49, 4, 150),
 )
-# Like those speeds, these are fitted to times on an H100.
-SLAB_NANOSECONDS = 130  # besides the arithmetic
-TILE_SLABS = 1.4  # what starting and finishing a tile costs
-SHARING_NANOSECONDS, SUMS_PER_NANOSECOND = 500, 980  # for adding shares up
+PLAIN_TILES = (
+    Tile(128, 64, 128, 49, 3, 1500, 8),
+    Tile(64, 128, 128, 49, 3, 1500, 8),
+    Tile(64, 64, 128, 49, 4, 790, 4),
+    Tile(32, 32, 64, 33, 6, 240, 4),
+    Tile(128, 16, 128, 37, 4, 600, 4),
+)
+SMALLEST_TILES = (Tile(32, 32, 64, 33, 4, 240, 4),)  # for other dtypes
+# Like the times of slabs, these are fitted to an H100.
+SLAB_BYTES, SLAB_NANOSECONDS = 128, 92  # of each row, and what a slab takes besides its arithmetic
+RESULTS_PER_NANOSECOND = 13  # of a multiprocessor, as it finishes a tile
+SHARING_NANOSECONDS, SUMS_PER_NANOSECOND = 1100, 730  # for adding shares up
 
 Tiling = tuple[Tile, int]  # with the number of shares into which its terms are split
 
 
 class Product(NamedTuple):
-    """All its sizes but the pixels."""
+    """All its sizes but the rows."""
 
-    terms: int
-    outputs: int  # of a group
+    row_bytes: int
+    columns: int  # of a group
     groups: int
-    dtype: DType
 
-    def nanoseconds(self, pixels: int, tiling: Tiling) -> float:
-        (terms, outputs, groups, _), (tile, shares) = self, tiling
-        blocks = ceil_div(pixels, tile.height) * ceil_div(outputs, tile.width) * groups * shares
-        arithmetic = ceil_div(blocks, MULTIPROCESSORS) * tile.height * tile.width * SLAB / tile.speed
-        adding = SHARING_NANOSECONDS + shares * pixels * outputs * groups / SUMS_PER_NANOSECOND
-        slabs = ceil_div(terms, SLAB * shares) + TILE_SLABS
-        return slabs * (arithmetic + SLAB_NANOSECONDS) + adding * (shares > 1)
+    def nanoseconds(self, rows: int, tiling: Tiling) -> float:
+        (row_bytes, columns, groups), (tile, shares) = self, tiling
+        tiles = ceil_div(rows, tile.height) * ceil_div(columns, tile.width) * groups * shares
+        turns = max(ceil_div(tiles, MULTIPROCESSORS), 128 // tile.threads)  # four warps work at once
+        slabs = ceil_div(row_bytes, SLAB_BYTES * shares) * (turns * tile.nanoseconds + SLAB_NANOSECONDS)
+        adding = SHARING_NANOSECONDS + shares * rows * columns * groups / SUMS_PER_NANOSECOND
+        return slabs + turns * tile.height * tile.width / RESULTS_PER_NANOSECOND + adding * (shares > 1)
 
 
 @functools.lru_cache(1024)
-def quickest(product: Product, pixels: int, most_pixels: int) -> Tiling:
-    terms, outputs, groups, dtype = product
-    tiles = [tile for tile in TILES if dtype.itemsize <= 4 or tile.rows == 4]  # registers hold no more
-    most = max(1, min(ceil_div(terms, SLAB), MOST_SHARED_SUMS // (most_pixels * outputs * groups)))
+def quickest(tiles: tuple[Tile, ...], product: Product, rows: int, most_results: int) -> Tiling:
+    most = max(1, min(ceil_div(product.row_bytes, SLAB_BYTES), MOST_SHARED_SUMS // most_results))
     choices = itertools.product(tiles, [shares for shares in SHARES if shares <= most])
-    return min(choices, key=functools.partial(product.nanoseconds, pixels))
+    return min(choices, key=functools.partial(product.nanoseconds, rows))
