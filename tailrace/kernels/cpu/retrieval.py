@@ -32,6 +32,7 @@ from tailrace.kernels.cpu.llvm import (
     worker,
 )
 from tailrace.kernels.cpu.matmul.matmul import launch_product
+from tailrace.kernels.cpu.matmul.tiles import MOST_ROWS
 from tailrace.kernels.cpu.matmul.weights import arrange, half_of
 from tailrace.kernels.cpu.sweeps import evaluate
 from tailrace.kernels.cpu.topk import top_k_into
@@ -41,12 +42,14 @@ from tailrace.kernels.native import Buffer, Step
 from tailrace.kernels.native.formula import Formula, Term
 from tailrace.registry import kernel
 from tailrace.registry.dtypes import HALVES, float32, int32, int64
-from tailrace.registry.sizes import Int, hint, same
+from tailrace.registry.sizes import Int, ceil_div, hint, same
 
 LANES = 4 * lanes(float32)  # scores that are compared with the floor at once
 INFINITY = 0x7F800000  # its key, and its bits
 QUIET_NAN = 0x7FC00000
 DECODING_CYCLES = 4
+SCORES_PER_RESULT = 256  # that a worker must see in a row, or else storing them all is quicker ...
+MOST_STORED = 1 << 25  # ... unless there are this many
 STRETCH_BYTES = 32 << 20  # at least, which is enough to be multiplied as the whole table would be
 
 
@@ -72,8 +75,10 @@ class Lists(NamedTuple):
 )
 def matmul_top_k(
     step: Step, a: Buffer, b: Buffer, operands: Sequence[Buffer], k: Int, *, scores: Formula | None
-) -> None:
+) -> object:
     (values, indices), rows, workers = step.outputs, a.shape[0], step.device.threads
+    if not _is_worthwhile(*map(hint, (rows, b.shape[1], k)), workers):
+        return NotImplemented
     capacity = 2 * k + WIDTH + LANES + BLOCK
     entries = _filled(step, lowest(int64), (rows, workers * capacity))
     lists = Lists(
@@ -92,6 +97,13 @@ def matmul_top_k(
     top_k_into(step, entries, k, best := step.scratch(int64, values.shape), step.scratch(int32, values.shape))
     tasks = tasks_for(step, best.size * DECODING_CYCLES)
     step.launch(_decode(), best, values, indices, best.size, tasks=tasks)
+    return None
+
+
+def _is_worthwhile(rows: int, columns: int, k: int, workers: int) -> bool:
+    """Each worker that has a share of a row has to find a floor of its own."""
+    sharing = ceil_div(workers, ceil_div(rows, MOST_ROWS))
+    return columns >= sharing * k * SCORES_PER_RESULT or rows * columns >= MOST_STORED
 
 
 def _stretches(b: Buffer) -> Iterator[tuple[Int, Buffer]]:

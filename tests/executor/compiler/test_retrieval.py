@@ -22,6 +22,7 @@ QUERIES, ROWS, DEPTH, K = 36, 20_011, 32, 10
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
     monkeypatch.setattr(retrieval, "CACHED_BYTES", 0)
+    monkeypatch.setattr("tailrace.kernels.cpu.retrieval.MOST_STORED", 0)
 
 
 @pytest.fixture(

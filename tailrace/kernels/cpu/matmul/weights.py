@@ -37,6 +37,7 @@ LEAST_PAIRED = 16  # depth and columns, and the rows for which it pays to pair w
 # A transposed constant this large and this wide is likely an embedding, which a gather reads as it is.
 BYTES_READ_IN_PLACE = 16 << 20
 COLUMNS_PER_DEPTH = 8
+DEPTH_PER_TURNED_ROW = 32  # with fewer rows, long dot products are quicker than turning their columns
 BYTES_PACKED_EACH_RUN = 256 << 10  # a smaller matrix stays in the cache, where each block can copy it
 
 
@@ -133,8 +134,10 @@ def arrange(step: Step, b: Buffer, rows: int, depth_axes: int = 1, half: DType |
         return _packed(step, b, tuple(batch), depth, along if embedding else best)
     if paired and hint(rows) >= LEAST_PAIRED:
         return _packed_each_run(step, _reshaped(step, b, (*batch, depth, columns)), paired)
-    fewest = lower_bound(rows) if embedding else hint(rows)  # turning costs the same, however few come
-    by_columns = best.form == "columns" or (transposed and fewest <= 2 * along.height)
+    few = hint(rows) <= 2 * along.height
+    if embedding:  # turning it costs the same however few rows come
+        few = lower_bound(rows) <= max(2 * along.height, hint(depth) // DEPTH_PER_TURNED_ROW)
+    by_columns = best.form == "columns" or (transposed and few)
     if by_columns or embedding:
         last = len(b.shape) - 1
         b = b.at(b.layout.transpose([*range(len(batch)), last, *range(len(batch), last)]))
