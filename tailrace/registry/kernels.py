@@ -82,8 +82,8 @@ def kernel(
         strided: A native kernel that takes inputs with any strides. Others get dense copies.
         in_place: A native kernel whose first output starts out holding its first input.
         overwrites: A native kernel whose output may be given the very storage of its first input.
-        mixed: A native product that rounds its factors as the session's precision says. Those of float32,
-            and its output if it has just one, may each be stored as halves.
+        mixed: A native kernel whose float32 inputs, and whose output if it has just one, may each be stored
+            as halves. A product rounds its factors as the session's precision says.
     """
     if device not in DEVICES:
         raise RegistrationError(f'device must be "cpu", "gpu" or "any", not {device!r}')

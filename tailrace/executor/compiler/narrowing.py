@@ -36,7 +36,11 @@ def narrow(schedule: Schedule, device: Device) -> None:
     def feeds_only_halves(reader: PlanNode) -> bool:
         unit = units[reader]
         fused = unit.group is not None and reader in unit.group.members
-        return fused and not _has_softmax(unit) and all(x.stored == half for x in _written(unit))
+        return (
+            (fused or (reader.op == "_Pool" and _is_mixed(reader)))
+            and not _has_softmax(unit)
+            and all(x.stored == half for x in _written(unit))
+        )
 
     for unit in reversed(schedule.units):
         for x in _written(unit):
@@ -44,12 +48,18 @@ def narrow(schedule: Schedule, device: Device) -> None:
             readers = [node for node in found if node and node.home is device and not node.island]
             if x.dtype != float32 or x.home is not device or len(readers) < len(found):
                 continue
-            if is_operand(x, readers) or (unit.node and all(map(feeds_only_halves, readers))):
+            if is_operand(x, readers) or (
+                unit.node and unit.node in inexact and all(map(feeds_only_halves, readers))
+            ):
                 x.stored = half
 
 
-def _is_product(node: PlanNode) -> bool:
+def _is_mixed(node: PlanNode) -> bool:
     return node.kernel is not None and node.kernel.mixed and not node.island
+
+
+def _is_product(node: PlanNode) -> bool:
+    return _is_mixed(node) and node.op != "_Pool"
 
 
 def _rounds(node: PlanNode, x: PlanTensor) -> bool:
@@ -62,7 +72,7 @@ def _rounds(node: PlanNode, x: PlanTensor) -> bool:
 
 def _written(unit: Unit) -> list[PlanTensor]:
     """What a unit stores, if it could store halves."""
-    if unit.island or (unit.node and not (_is_product(unit.node) and len(unit.node.outputs) == 1)):
+    if unit.island or (unit.node and not (_is_mixed(unit.node) and len(unit.node.outputs) == 1)):
         return []
     return unit.group.outputs if unit.group else [*unit.node.outputs]  # type: ignore[union-attr]
 

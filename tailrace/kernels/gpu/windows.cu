@@ -52,9 +52,10 @@ template <class T> struct Max : Weighted<T> {
 
 // A thread reduces one window of V channels. Small square windows give their SIDE, which unrolls them so
 // that all their loads are in flight at once. Others visit only the taps that lie in the input.
-template <class T, class Op, class Index, int V, int SIDE, class Finish> DEVICE void reduce_windows(
-    const T* x, const T* filter, T* out, Sliding<Index> sliding, Ints<3> taps, Ints<3> dilations, Index count,
-    Divisor packs, Finish finish
+template <class T, class Op, class Index, int V, int SIDE, class Filter, class In, class Finish>
+DEVICE void reduce_windows(
+    const In* x, const Filter* filter, T* out, Sliding<Index> sliding, Ints<3> taps, Ints<3> dilations,
+    Index count, Divisor packs, Finish finish
 ) {
     for_each(count, [&](Index index) {
         Index pixel = index, channel = packs.peel(pixel) * V, channels = sliding.channels(), seen = 0;
@@ -70,7 +71,8 @@ template <class T, class Op, class Index, int V, int SIDE, class Finish> DEVICE 
             Index offset =
                 corner.offset +
                 ((shift[0] * sliding.extent(1) + shift[1]) * sliding.extent(2) + shift[2]) * channels;
-            Pack<T, V> values = pack_at<V>(x + (inside ? offset : 0) + channel), weights;
+            Pack<In, V> values = pack_at<V>(x + (inside ? offset : 0) + channel);
+            Pack<Filter, V> weights;
             if (Op::WEIGHTED)
                 weights = pack_at<V>(
                     filter + ((depth * Index(taps[1]) + row) * Index(taps[2]) + column) * channels + channel
@@ -100,7 +102,7 @@ template <class T, class Op, class Index, int V, int SIDE, class Finish> DEVICE 
         }
         Pack<T, V> results;
 #pragma unroll
-        for (int i = 0; i < V; i++) results[i] = finish(T(Op::result(totals[i], seen)), index * V + i);
+        for (int i = 0; i < V; i++) results[i] = T(finish(Op::result(totals[i], seen), index * V + i));
         pack_at<V>(out + index * V) = results;
     });
 }

@@ -46,13 +46,13 @@ class Windows(NamedTuple):
         return index_type(math.prod(self.shape) + beyond, *others)
 
 
-@kernel("_DepthwiseConv", device="gpu", dtypes=REALS, native=True)
+@kernel("_DepthwiseConv", device="gpu", dtypes=REALS, native=True, mixed=True)
 def depthwise(step: Step, x: Buffer, filter: Buffer, *, epilogue: Fusion | None, **geometry: Ints) -> None:
     windows = Windows(x.shape, filter.shape[:3], **geometry)
     _reduce(step, "Weighted", x, filter, windows, epilogue)
 
 
-@kernel("_Pool", device="gpu", dtypes=REALS, native=True)
+@kernel("_Pool", device="gpu", dtypes=REALS, native=True, mixed=True)
 def pool(
     step: Step, x: Buffer, *, kind: str, window: Ints, epilogue: Fusion | None, **geometry: Ints
 ) -> None:
@@ -67,7 +67,9 @@ def _reduce(
     index = windows.offset_type(out.size, filter.size if filter else 0)
     unrolled = (n for n in range(1, LONGEST_UNROLLED_SIDE + 1) if same(windows.taps, (1, n, n)))
     side = next(unrolled, 0)
-    code = WINDOWS_CU["reduce_windows", x.dtype, f"{kind}<{x.dtype.name}>", index, pack, side]
+    code = WINDOWS_CU[
+        "reduce_windows", out.dtype, f"{kind}<{out.dtype.name}>", index, pack, side, (filter or x).dtype
+    ]
     for empty in step.either(math.prod(x.shape[1:4]) == 0):
         source = out if empty else x  # a tap in the padding loads the first pixel, and ignores it
         launch_finished(
