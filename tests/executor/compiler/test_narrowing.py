@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 import tailrace as tr
 from tailrace import raw_ops as ops
 from tailrace.kernels.cpu.device import CpuDevice
+from tests.support.gpu_harness import AbsentGpu
 
 rng = np.random.default_rng(0)
 W = [rng.standard_normal((64, 64), np.float32) / 8 for _ in range(4)]
@@ -102,3 +103,28 @@ def test_what_no_product_has_touched_keeps_its_bits(device, precision):
         return places @ W[0] @ W[1], places + 0.5
 
     assert_array_equal(results(build, device, precision)[0][1], X * np.float32(1000) + np.float32(0.5))
+
+
+def windows(x):
+    square = {"strides": [1, 1, 1, 1], "padding": "SAME"}
+    x = tr.relu(ops.Conv2D(tr.reshape(x, [-1, 4, 4, 16]), FILTER, **square))
+    x = ops.MaxPool(x, ksize=[1, 2, 2, 1], **square)
+    x = tr.relu(ops.DepthwiseConv2dNative(x, FILTER[..., :1], **square))
+    return ops.AvgPool(ops.Conv2D(x, FILTER, **square), ksize=[1, 2, 2, 1], **square)
+
+
+def test_a_gpu_keeps_halves_through_pools_and_depthwise_convolutions():
+    with tr.Graph() as graph:
+        y = windows(tr.placeholder("float32", X.shape, name="x"))
+    plan = AbsentGpu().session(graph, precision="float16").explain(y, {"x": X})
+    assert [*dict.fromkeys(re.findall(r": (.*) -> .* as float16", plan))] == [
+        "Conv Relu",
+        "Pool",
+        "DepthwiseConv Relu",
+    ]
+
+
+@pytest.mark.parametrize(("precision", "error"), [("float16", 3e-3), ("bfloat16", 2e-2)])
+def test_pools_and_depthwise_convolutions(device, precision, error):
+    ((got,), _), ((exact,), _) = results(windows, device, precision), results(windows, device, "float32")
+    assert 0 < np.linalg.norm(got - exact) < error * np.linalg.norm(exact)
