@@ -33,8 +33,8 @@ def shape_like(x: Spec | Array) -> bool:
 
 def admit(name: str, spec: Spec, value: Any, device: Device) -> Array:
     """A feed as a contiguous array of the right dtype, on the host or on the device as it came."""
-    ready = type(value) is np.ndarray and value.dtype is spec.dtype and value.flags.carray
-    if ready and value.dtype is not string and fits(value.shape, spec.shape):
+    ready = type(value) is np.ndarray and value.dtype is spec.dtype and value.flags.c_contiguous
+    if ready and value.flags.aligned and value.dtype is not string and fits(value.shape, spec.shape):
         return value
     wanted = None if spec.dtype == unknown else spec.dtype
     try:
