@@ -37,9 +37,9 @@ PATIENCE = 120  # seconds, for a server to start or stop and for any one answer
 Feeds = dict[str, np.ndarray]
 
 
-def grpc_body(feeds: Feeds) -> bytes:
+def grpc_body(feeds: Feeds, model: str = "default") -> bytes:
     request = new("PredictRequest")
-    request.model_spec.name = "default"
+    request.model_spec.name = model
     for key, x in feeds.items():
         write_output(x, request.inputs[key], as_content=True)
     return request.SerializeToString()

@@ -1,6 +1,6 @@
 """Measures `tailrace serve` on loopback, on Linux. Every answer is checked.
 
-    python serving.py MEASURE... [--seconds 3]
+    python serving.py MEASURE... [--seconds 2]
 
 latency    one client, beside an empty round trip of the same body and the run itself
 traffic    requests a second, beside the same server on TensorFlow's session (--tensorflow PYTHON)
@@ -10,7 +10,8 @@ workers    --workers N beside one worker
 batching   64 clients of one sentence each, with batching and without (--device gpu)
 
 The first two need models with a traffic.npz, in --models. The others make their own, with random weights,
-and so does latency with --names ranker.
+and so does latency with --names ranker. Latency is measured with grpcio's client. The load comes from the
+lighter ones in clients.py, or with `--clients grpcio` from the real one.
 """
 
 from __future__ import annotations
@@ -24,14 +25,16 @@ import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from functools import partial
 from itertools import product, takewhile
 from pathlib import Path
+from typing import NamedTuple
 
 import grpc
 import numpy as np
 import seeded_models
-from clients import PREDICT, RestClient
+from clients import CLIENTS, PREDICT, RestClient
 from load import (
     BODIES,
     PATIENCE,
@@ -39,6 +42,7 @@ from load import (
     Feeds,
     Generator,
     Server,
+    grpc_body,
     milliseconds,
     outputs,
     per_second,
@@ -46,10 +50,11 @@ from load import (
 
 import tailrace as tr
 from tailrace.serve.messages import new
+from tailrace.system import usable_cores
 
 PEERS = Path(__file__).with_name("serving_peers.py")
-PROTOCOLS = ("grpc", "rest")
 RELOADS, BROKEN = 20, 11
+WARM_UP_SECONDS = 0.2
 MEMORY_CAP = 1 << 30
 
 
@@ -121,7 +126,7 @@ def latency(args: argparse.Namespace, scratch: Path) -> None:
         run = runner(tr.load(folder), [one], threads=1)
         with Server(folder, "--threads=1") as server, Server(command=[sys.executable, str(PEERS)]) as empty:
             for kind, requests in (("one row", [one] * 100), ("traffic", varied)):
-                for protocol in PROTOCOLS:
+                for protocol in ("grpc", "rest"):
                     bodies = [*map(BODIES[protocol], requests)]
                     served, nothing = (blocking_client(x, protocol) for x in (server, empty))
                     assert all(agree(outputs(protocol, served(x)), run(y)) for x, y in zip(bodies, requests))
@@ -139,47 +144,64 @@ def latency(args: argparse.Namespace, scratch: Path) -> None:
                     )
 
 
+class Figures(NamedTuple):
+    per_second: float
+    median_ms: float
+    cpu_ms: float  # the server's, for a request
+
+
 def throughput(
     generator: Generator,
     server: Server,
     protocol: str,
-    requests: list[Feeds],
+    bodies: list[bytes],
     expected: list,
     seconds: float,
     clients: int,
-) -> list[Answer]:
-    bodies = [*map(BODIES[protocol], requests)]
-    generator.drive(server, protocol, bodies, seconds / 3, clients)
-    return checked(generator.drive(server, protocol, bodies, seconds, clients), protocol, expected)
+) -> Figures:
+    before = server.cpu_seconds()
+    answers = generator.drive(server, protocol, bodies, seconds, clients)
+    cpu_ms = (server.cpu_seconds() - before) / len(answers) * 1e3
+    return Figures(per_second(checked(answers, protocol, expected)), milliseconds(answers, 50), cpu_ms)
+
+
+def started(stack: ExitStack, servers: list[Server]) -> list[Server]:
+    """They load side by side."""
+    for server in servers:
+        stack.push(server)
+    return [server.__enter__() for server in servers]
 
 
 def traffic(args: argparse.Namespace, scratch: Path) -> None:
-    """TensorFlow has oneDNN on and off, and the faster counts."""
-    generator, leads = Generator(), []
+    """TensorFlow has oneDNN on and off, and the faster counts. All warm up on a third of the requests."""
+    names = args.names or sorted(path.parent.name for path in args.models.glob("*/traffic.npz"))
+    config, protocol, leads = scratch / "models.config", args.clients[0], []
+    for name in names:
+        (scratch / name).mkdir()
+        (scratch / name / "1").symlink_to((args.models / name).resolve())
+    listed = [{"name": name, "base_path": str(scratch / name)} for name in names]
+    config.write_text(str(type(new("ModelServerConfig"))(model_config_list={"config": listed})))
+    flags = f"--model_config_file={config}", "--threads=1"
     peer = partial(
         Server,
-        f"--plugin={PEERS}",
-        "--enable_model_warmup=false",
+        *(*flags, f"--plugin={PEERS}", "--enable_model_warmup=false"),
         command=[args.tensorflow, "-m", "tailrace", "serve"],
     )
-    print(f"{'requests/s by gRPC':22}{'tailrace':>10}{'TensorFlow':>12}{'lead':>7}   CPU ms each")
-    for name in args.names or sorted(path.parent.name for path in args.models.glob("*/traffic.npz")):
-        folder, figures = args.models / name, []
-        requests = recorded(folder)
-        expected = [*map(runner(tr.load(folder), requests, threads=1), requests)]
-        bodies = [*map(BODIES["grpc"], requests)]
-        for start in (Server, *[partial(peer, TF_ENABLE_ONEDNN_OPTS=on) for on in "01"]):
-            with start(folder, "--threads=1") as server:
-                generator.drive(server, "grpc", bodies[: len(bodies) // 3], args.seconds / 2, 8)
-                before = server.cpu_seconds()
-                answers = checked(generator.drive(server, "grpc", bodies, args.seconds, 8), "grpc", expected)
-                figures.append((per_second(answers), (server.cpu_seconds() - before) / len(answers) * 1e3))
-        (ours, our_cpu), (theirs, their_cpu) = figures[0], max(figures[1:])
-        leads.append(ours / theirs)
-        print(
-            f"{name:22}{ours:10.0f}{theirs:12.0f}{leads[-1]:6.2f}x   {our_cpu:.2f} / {their_cpu:.2f}",
-            flush=True,
-        )
+    with ExitStack() as stack:
+        servers = started(stack, [Server(*flags), *[peer(TF_ENABLE_ONEDNN_OPTS=on) for on in "01"]])
+        generator = Generator()
+        print(f"{'requests/s by gRPC':22}{'tailrace':>10}{'TensorFlow':>12}{'lead':>7}   CPU ms each")
+        for name in names:
+            requests = recorded(args.models / name)
+            expected = [*map(runner(tr.load(args.models / name), requests, threads=1), requests)]
+            bodies, figures = [grpc_body(feeds, name) for feeds in requests], []
+            for server in servers:
+                list(map(blocking_client(server, "grpc"), bodies[: len(bodies) // 3]))
+                figures.append(throughput(generator, server, protocol, bodies, expected, args.seconds, 8))
+            ours, theirs = figures[0], max(figures[1:])
+            leads.append(ours.per_second / theirs.per_second)
+            rates = f"{ours.per_second:10.0f}{theirs.per_second:12.0f}{leads[-1]:6.2f}x"
+            print(f"{name:22}{rates}   {ours.cpu_ms:.2f} / {theirs.cpu_ms:.2f}", flush=True)
     print(f"geometric mean {statistics.geometric_mean(leads):.2f}x")
 
 
@@ -231,26 +253,25 @@ def overload(args: argparse.Namespace, scratch: Path) -> None:
     expected, folder = [*map(runner(graph, requests), requests)], saved(graph, scratch / "encoder")
     with Server(folder, "--max_queued_requests=64") as server:
         resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
-        for protocol in PROTOCOLS:
-            encode = BODIES[protocol]
-            measure = partial(
-                throughput, generator, server, protocol, requests, expected, args.seconds / 2, 4
-            )
-            before, size = measure(), server.megabytes()
-            rate = 10 * per_second(before)
+        for protocol in args.clients:
+            bodies = [*map(BODIES[protocol], requests)]
+            generator.drive(server, protocol, bodies, WARM_UP_SECONDS, 4)
+            measure = partial(throughput, generator, server, protocol, bodies, expected, args.seconds / 2, 4)
+            before, size = measure().per_second, server.megabytes()
             with ThreadPoolExecutor() as pool:
-                flood = pool.submit(
-                    generator.drive, server, protocol, [*map(encode, requests)], args.seconds, 4, rate
-                )
+                flood = pool.submit(generator.drive, server, protocol, bodies, args.seconds, 4, 10 * before)
                 peak = size
                 while not flood.done():
                     peak = max(peak, server.megabytes())
                     time.sleep(0.05)
-            answers, after = flood.result(), measure()
+            answers, after = flood.result(), measure().per_second
             checked([x for x in answers if x.status == "OK"], protocol, expected)
             shed = [x for x in answers if x.status != "OK"]
-            offered, kinds = len(answers) / args.seconds, dict(Counter(x.status for x in shed))
-            print(f"{protocol}: {per_second(before):.0f}/s before, and {per_second(after):.0f}/s after")
+            offered, kinds = (
+                len(answers) / np.ptp([x.sent for x in answers]),
+                dict(Counter(x.status for x in shed)),
+            )
+            print(f"{protocol}: {before:.0f}/s before, and {after:.0f}/s after")
             print(f"  offered {offered:.0f}/s, it answered {per_second(answers):.0f}/s and shed {kinds}")
             print(f"  shed in {milliseconds(shed, 50):.1f} ms (p99 {milliseconds(shed, 99):.0f})")
             print(f"  {size:.0f} MB before, and {peak:.0f} at most", flush=True)
@@ -265,23 +286,23 @@ def compare(
     sizes: tuple[int, ...] = (),
 ) -> None:
     """Each side is the server's flags. It is first sent a request repeated to each of the `sizes`."""
-    some, first = next(iter(loads.values())), {}
-    run, generator = runner(tr.load(folder), some), Generator(args.processes)
-    expected = {load: [*map(run, requests)] for load, requests in loads.items()}
-    for side, flags in sides.items():
-        with Server(folder, f"--grpc_timeout_in_ms={PATIENCE * 1000}", *flags) as server:
-            for size in sizes:
-                blocking_client(server, "grpc")(
-                    BODIES["grpc"]({key: x.repeat(size, 0) for key, x in some[0].items()})
+    some, common = next(iter(loads.values())), (folder, f"--grpc_timeout_in_ms={PATIENCE * 1000}")
+    with ExitStack() as stack:
+        servers = started(stack, [Server(*common, *flags) for flags in sides.values()])
+        run, generator = runner(tr.load(folder), some), Generator(args.processes)
+        for server, size in product(servers, sizes):
+            blocking_client(server, "grpc")(grpc_body({key: x.repeat(size, 0) for key, x in some[0].items()}))
+        for (load, requests), protocol in product(loads.items(), args.clients):
+            bodies, expected, rates = [*map(BODIES[protocol], requests)], [*map(run, requests)], []
+            for side, server in zip(sides, servers):
+                generator.drive(server, protocol, bodies, WARM_UP_SECONDS, clients)
+                rate, median, cpu = throughput(
+                    generator, server, protocol, bodies, expected, args.seconds, clients
                 )
-            for load, protocol in product(loads, BODIES):
-                answers = throughput(
-                    generator, server, protocol, loads[load], expected[load], args.seconds, clients
-                )
-                rate, median = per_second(answers), milliseconds(answers, 50)
-                lead = rate / first.setdefault((load, protocol), rate)
+                rates.append(rate)
                 print(
-                    f"{side:14}{load:16}{protocol:5}{rate:7.0f}/s{lead:6.2f}x  median {median:.1f} ms",
+                    f"{load:16}{protocol:7}{side:14}{rate:7.0f}/s{rate / rates[0]:6.2f}x"
+                    f"  median {median:.1f} ms, CPU {cpu:.2f} ms, {rate * cpu / 1e3:.1f} cores",
                     flush=True,
                 )
 
@@ -314,15 +335,19 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("measures", nargs="+", choices=measures, metavar="MEASURE")
-    parser.add_argument("--seconds", type=float, default=3, help="of load, for each figure")
+    parser.add_argument("--seconds", type=float, default=2, help="of load, for each figure")
     parser.add_argument("--models", type=Path, metavar="DIR", default=Path.home() / ".cache/tailrace-serving")
     parser.add_argument("--names", nargs="+", metavar="NAME", help="of some of those")
     parser.add_argument("--tensorflow", metavar="PYTHON", default=sys.executable)
     parser.add_argument("--pause", type=float, default=1, help="seconds between reloads")
     parser.add_argument("--workers", type=int, default=8)
     parser.add_argument(
-        "--processes", type=int, default=1, help="that send the load, for workers and batching"
+        "--processes",
+        type=int,
+        default=max(1, usable_cores() // 4),
+        help="that send the load, for workers and batching",
     )
+    parser.add_argument("--clients", nargs="+", choices=CLIENTS, default=["grpc", "rest"])
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     for name in args.measures:

@@ -30,7 +30,7 @@ from tailrace.serve.scheduler import Scheduler
 from tailrace.serve.service import Service
 from tailrace.serve.settings import Settings
 
-LEAST_THREADS = 4  # that run requests, so that one slow request does not hold up the rest
+LEAST_THREADS = 2  # that run requests, so that one slow request does not hold up the rest
 TICK_SECONDS = 0.1
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tailrace.system import usable_cores
 
@@ -38,6 +38,7 @@ class Settings:
     json_log: bool = False
     # How it computes
     workers: int = 1
+    cores: int = field(default_factory=usable_cores)  # not a flag: each worker is given its share
     threads: int = 0
     device: str = "cpu"
     precision: str = "float32"
@@ -51,8 +52,3 @@ class Settings:
     max_memory: int = 0
     rest_api_timeout_in_ms: int = 30_000
     grpc_timeout_in_ms: int = 30_000
-
-    @property
-    def cores(self) -> int:
-        """One worker's share."""
-        return max(1, usable_cores() // self.workers)

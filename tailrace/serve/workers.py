@@ -9,6 +9,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from multiprocessing.connection import Connection, wait
 
 from tailrace.registry.errors import Error
@@ -21,10 +22,11 @@ RESTART_SECONDS = 1  # the least time between two starts of one worker
 
 
 class _Worker:
-    def __init__(self, settings: Settings, replacement: bool) -> None:
+    def __init__(self, settings: Settings, cores: list[int], replacement: bool) -> None:
+        self.cores = cores
         context = multiprocessing.get_context("spawn")  # gRPC does not survive a fork
         self.reports, theirs = context.Pipe(duplex=False)
-        self.process = context.Process(target=_work, args=(settings, theirs, replacement))
+        self.process = context.Process(target=_work, args=(settings, cores, theirs, replacement))
         self.process.start()
         self.started = time.monotonic()
         theirs.close()
@@ -38,7 +40,8 @@ class _Worker:
             return Error(f"a worker ended with status {self.process.exitcode} as it started")
 
 
-def _work(settings: Settings, reports: Connection, replacement: bool) -> None:
+def _work(settings: Settings, cores: list[int], reports: Connection, replacement: bool) -> None:
+    os.sched_setaffinity(0, cores)
     start_logging(settings)
     threading.Thread(target=_follow_supervisor, daemon=True).start()
     try:
@@ -56,11 +59,24 @@ def _follow_supervisor() -> None:
         os.kill(os.getpid(), signal.SIGTERM)
 
 
+def deal_cores(settings: Settings, allowed: list[int]) -> list[list[int]]:
+    """Where each worker may run. Its threads pass a request along faster on a few cores of its own.
+
+    Under a quota, other containers would choose the same few, so the system is left to place them.
+    """
+    workers = settings.workers
+    if settings.cores < len(allowed) or len(allowed) % workers or settings.threads > len(allowed) // workers:
+        return [allowed] * workers
+    share = len(allowed) // workers
+    return [allowed[start : start + share] for start in range(0, len(allowed), share)]
+
+
 def supervise(settings: Settings, listening: Callable[[], None]) -> None:
-    signals = caught_signals()
+    signals, shares = caught_signals(), deal_cores(settings, sorted(os.sched_getaffinity(0)))
+    settings = replace(settings, cores=max(1, settings.cores // settings.workers))
     with tempfile.TemporaryDirectory(prefix="tailrace-") as figures:
         os.environ[SHARED_FOLDER] = figures
-        workers = [_Worker(settings, False) for _ in range(settings.workers)]
+        workers = [_Worker(settings, cores, False) for cores in shares]
         try:
             starting = {worker.reports: worker for worker in workers}
             while starting and not signals:
@@ -87,4 +103,4 @@ def _replace_dead(workers: list[_Worker], settings: Settings) -> None:
                 worker.process.pid,
                 worker.process.exitcode,
             )
-            workers[index] = _Worker(settings, True)
+            workers[index] = _Worker(settings, worker.cores, True)

@@ -22,6 +22,8 @@ from tailrace.serve import logs, ports
 from tailrace.serve import server as server_module
 from tailrace.serve.grpc_api import PREDICTION
 from tailrace.serve.messages import new
+from tailrace.serve.settings import Settings
+from tailrace.serve.workers import deal_cores
 from tests.support.serving import (
     PATIENCE,
     Server,
@@ -293,6 +295,21 @@ def test_tls_with_client_certificates(tmp_path):
         known = grpc.ssl_channel_credentials(cert.encode(), key.encode(), cert.encode())
         server.channel = grpc.secure_channel(address, known)
         assert outputs_of(server.call("Predict", request)) == {"y": [1, 2]}
+
+
+ALL = [0, 1, 4, 5]
+SHARES = {
+    "even": ({"workers": 2}, [[0, 1], [4, 5]]),
+    "uneven": ({"workers": 3}, [ALL] * 3),
+    "more workers than cores": ({"workers": 8}, [ALL] * 8),
+    "more threads than a share": ({"workers": 2, "threads": 3}, [ALL] * 2),
+    "a quota": ({"workers": 2, "cores": 2}, [ALL] * 2),
+}
+
+
+@pytest.mark.parametrize(("given", "want"), SHARES.values(), ids=SHARES)
+def test_the_cores_of_each_worker(given, want):
+    assert deal_cores(Settings(**{"cores": 4} | given), ALL) == want
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="--workers needs Linux")
