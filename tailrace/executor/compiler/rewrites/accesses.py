@@ -15,7 +15,7 @@ from tailrace.graph.ops.rules import around
 from tailrace.registry import Ints
 from tailrace.registry.layout import Layout, merge_axes
 from tailrace.registry.ops import OPS
-from tailrace.registry.sizes import Int, exact_quotient, provably, same
+from tailrace.registry.sizes import Int, exact_quotient, is_backed, provably, same, sym_min
 
 T = TypeVar("T")
 MOST_AXES = 10  # of an index space that has been refined
@@ -45,6 +45,8 @@ def composed(inner: Layout, index: Layout, outer: int) -> Layout:
     """`inner.compose(index)`. Only the first `outer` axes of the index may be split."""
     if (layout := inner.compose(index)) is not None:
         return layout
+    if (layout := _through_broadcast(inner, index, outer)) is not None:
+        return layout
     (merged,) = merge_axes([inner])
     for unit in Layout.dense(merged.shape).strides[:-1]:
         for axis, (n, step) in enumerate(zip(index.shape[:outer], index.strides)):
@@ -54,6 +56,23 @@ def composed(inner: Layout, index: Layout, outer: int) -> Layout:
             if exact_quotient(n, count) is not None:
                 raise OutOfReach((axis, count))
     raise OutOfReach
+
+
+def _through_broadcast(inner: Layout, index: Layout, outer: int) -> Layout | None:
+    """For an index with an axis that is broadcast only in a run in which a size from the data is 1."""
+    for n, unit in zip(inner.shape, Layout.dense(inner.shape).strides):
+        for axis, stride in enumerate(() if is_backed(n) else index.strides):
+            moves = sym_min(n - 1, 1)  # as `Layout.broadcast` has it. Further broadcasts add such factors
+            further = exact_quotient(stride, unit * moves)
+            if further is not None and not same(further, 0) and provably(abs(further) <= 1):
+                plain = Layout(_with(index.shape, axis, n), _with(index.strides, axis, unit), index.offset)
+                _, strides, offset = composed(inner, plain, outer)
+                return Layout(index.shape, _with(strides, axis, strides[axis] * moves * further), offset)
+    return None
+
+
+def _with(entries: Ints, position: int, entry: Int) -> Ints:
+    return (*entries[:position], entry, *entries[position + 1 :])
 
 
 class Access(NamedTuple):
@@ -116,13 +135,13 @@ class Access(NamedTuple):
         node, index = self.base.node, self.layout
         shape = _, length, inner = around(self.base.shape, node.attrs["axis"])
         along = Layout(shape, (0, 1, 0)).compose(index)
-        wanted = tuple([int(i == axis) for i in range(len(index.shape))])
+        wanted = _with((0,) * len(index.shape), axis, 1)
         if along is None or not same((index.shape[axis], along.strides, along.offset), (length, wanted, 0)):
             return [self]
         found = []
         for x in node.inputs:
             n = x.shape[node.attrs["axis"]]
-            cut = index._replace(shape=(*index.shape[:axis], n, *index.shape[axis + 1 :]))
+            cut = index._replace(shape=_with(index.shape, axis, n))
             found.append(
                 Access.of(x, composed(Layout(shape, (n * inner, inner, 1)), cut, self.outer), self.outer)
             )

@@ -9,24 +9,27 @@ from itertools import accumulate
 from typing import Any
 
 from tailrace.kernels.cpu.attention import blocks
-from tailrace.kernels.cpu.attention.blocks import STRIP, Room, Sizes, Span
-from tailrace.kernels.cpu.attention.products import Method
-from tailrace.kernels.cpu.attention.softmax import BY_KEY, CHUNK, PITCH, Tally, softmax_code
+from tailrace.kernels.cpu.attention.blocks import Room, Sizes, Span, strip_for
+from tailrace.kernels.cpu.attention.products import STRIP, Method
+from tailrace.kernels.cpu.attention.softmax import CHUNK, PITCH, Tally, softmax_code
 from tailrace.kernels.cpu.geometry import with_dense_rows
 from tailrace.kernels.cpu.llvm import CACHE_LINE, REGISTERS, Code, lanes, tasks_for, workers_for
+from tailrace.kernels.cpu.llvm.bfloat import SIDE
+from tailrace.kernels.cpu.matmul.weights import pairs_form
 from tailrace.kernels.cpu.sweeps import DENSE, REPEATED, STRIDED
 from tailrace.kernels.native import Buffer, Step
 from tailrace.kernels.native.attention import result_rows
 from tailrace.kernels.native.formula import Formula
+from tailrace.kernels.native.precision import operand_dtype
 from tailrace.registry import DType, kernel
 from tailrace.registry.dtypes import FLOATS, widened
 from tailrace.registry.layout import Layout, merge_axes
 from tailrace.registry.sizes import Int, ceil_div, hint, known_divisor, same, sym_max, sym_min, upper_bound
 
 MOST_QUERIES = 12 * STRIP  # of a block, for which each chunk of keys and values is packed once
-FEW_QUERIES = 3  # for which packing does not pay
+FEW_QUERIES = 4  # for which packing does not pay
 HEIGHT, VECTORS = (8 if REGISTERS == 32 else 6), 2  # of a tile over packed panels
-MOST_VECTORS = 8  # of a tile for one query
+FEW_SUMS = 8  # vectors, of a tile for few queries
 BLOCKS_PER_THREAD = 2  # at least, where the queries allow
 SOFTMAX_PRODUCTS = 32  # as long as which the softmax of a score takes
 FETCH_QUERIES = 8  # as long as which a key and its value take to fetch
@@ -64,13 +67,15 @@ def _attend(
     out, q, dtype = result_rows(step.outputs[0], query_axis), with_dense_rows(step, q), widened(q.dtype)
     (*batch, m, d), e = q.shape, out.shape[-1]
     keys, values = ([_with_dense_axis(step, x) for x in column] for column in zip(*parts))
-    methods = tuple([_methods(k, v, hint(m) <= FEW_QUERIES, dtype) for k, v in zip(keys, values)])
-    height = max(method.height for pair in methods for method in pair)
+    methods: Any = tuple([_methods(k, v, hint(m), dtype) for k, v in zip(keys, values)])
+    if on_amx := _suits_amx(step, q, [*keys, *values]):
+        methods = ((Method("amx", 2 * SIDE, 2),) * 2,) * len(parts)
+    height = methods[0][0].height
 
     matrices, n = math.prod(batch), sum(k.shape[-2] for k in keys)
     products = matrices * (m + FETCH_QUERIES) * n * (d + e + SOFTMAX_PRODUCTS)
     tasks = tasks_for(step, products // (2 * lanes(dtype)), matrices * ceil_div(m, STRIP))
-    most = min(MOST_QUERIES, ceil_div(hint(m), height) * height)
+    most = min(MOST_QUERIES, _padded(hint(m), height))
     wanted = ceil_div(sym_min(tasks, BLOCKS_PER_THREAD * step.device.threads), sym_max(matrices, 1))
     block = ceil_div(m, sym_max(ceil_div(m, most), wanted, 1) * height) * height
 
@@ -85,7 +90,9 @@ def _attend(
     ]
     for k, v in zip(keys, values):
         arguments += k, v, tuple(Span(k.shape[-2], k.strides[-2], _pitch(k), v.strides[-2], _pitch(v)))
-    arguments += _softmax(scores, weights, "".join(map(_access_kind, operands)), dtype), _batch_axes(operands)
+    access_kinds = "".join(map(_access_kind, operands))
+    code = _softmax(scores=scores, weights=weights, access_kinds=access_kinds, dtype=dtype, narrow=on_amx)
+    arguments += code, _batch_axes(operands)
     for x in operands:
         arguments += x, x.strides[-2:]
     step.launch(blocks.attention(methods=methods, weighted=bool(weights)), *arguments, tasks=tasks)
@@ -103,31 +110,39 @@ def _pitch(x: Buffer) -> Int:
     return x.strides[-2 if _is_dense(x, -1) else -1]
 
 
-def _methods(k: Buffer, v: Buffer, few: bool, dtype: DType) -> tuple[Method, Method]:
+def _suits_amx(step: Step, q: Buffer, others: Sequence[Buffer]) -> bool:
+    many, dense = hint(q.shape[-2]) >= SIDE, all(_is_dense(x, -1) for x in others)
+    return many and dense and pairs_form(operand_dtype(step, q, *others)) == "amx"
+
+
+def _methods(k: Buffer, v: Buffer, queries: int, dtype: DType) -> tuple[Method, Method]:
     """For the scores, and for the sums of values."""
-    height = 1 if few else HEIGHT
+    few = queries <= FEW_QUERIES
+    height = min(queries, 2) if few else HEIGHT
     scoring = Method("turned" if _is_dense(k, -1) else "copied", height, VECTORS)
     summing = Method("copied" if _is_dense(v, -1) else "turned", height, VECTORS)
     if few and _is_dense(k, -1):
-        scoring = Method("columns", 1, 1)
+        scoring = Method("columns", height, FEW_SUMS // height)
     whole, left = divmod(known_divisor(v.shape[-1]), lanes(dtype))
     if few and _is_dense(v, -1) and not left:
-        summing = Method("rows", 1, max(n for n in range(1, MOST_VECTORS + 1) if whole % n == 0))
+        summing = Method("rows", height, max(n for n in range(1, FEW_SUMS // height + 1) if whole % n == 0))
     return scoring, summing
 
 
 def _room(
     queries: int, d: Int, e: Int, keys: int, methods: Sequence[tuple[Method, Method]], dtype: DType
 ) -> Room:
-    def padded(n: Int, multiple: int = VECTORS * lanes(dtype)) -> Int:
-        return ceil_div(n, multiple) * multiple
+    on_amx, line = methods[0][0].form == "amx", CACHE_LINE // dtype.itemsize
+    width, depth = (2 * SIDE, 2 * SIDE) if on_amx else (VECTORS * lanes(dtype), lanes(dtype))
+    d, e, keys, packed = _padded(d, depth), _padded(e, width), _padded(keys, width), 2 if on_amx else 1
+    pitches = d // packed, e + Tally.VECTORS * lanes(dtype)
+    lengths = [queries * pitch for pitch in pitches] + [min(queries, strip_for(methods[0][0].height)) * PITCH]
+    lengths += [keys * n // packed * any(x.packs for x in column) for n, column in zip((d, e), zip(*methods))]
+    return Room._make([*accumulate([_padded(n, line) for n in lengths], initial=0), *pitches])
 
-    pitches = padded(d, lanes(dtype)), padded(e) + Tally.VECTORS * lanes(dtype)
-    packs = [any(method.packs for method in column) for column in zip(*methods)]
-    lengths = [queries * pitch for pitch in pitches] + [min(queries, STRIP) * PITCH]
-    lengths += packs[0] * padded(keys) * d, packs[1] * keys * padded(e)
-    starts = accumulate([padded(n, CACHE_LINE // dtype.itemsize) for n in lengths], initial=0)
-    return Room._make([*starts, *pitches])
+
+def _padded(n: Int, multiple: int) -> Int:
+    return ceil_div(n, multiple) * multiple
 
 
 def _batch_axes(buffers: Sequence[Buffer]) -> list[Int]:
@@ -142,13 +157,10 @@ def _batch_axes(buffers: Sequence[Buffer]) -> list[Int]:
 def _access_kind(x: Buffer) -> str:
     if same(x.strides[-1], 0):
         return REPEATED
-    if not same(x.strides[-1], 1):
-        return STRIDED
-    return BY_KEY if same(x.strides[-2], 0) and hint(x.shape[-2]) > FEW_QUERIES else DENSE
+    kind = DENSE if same(x.strides[-1], 1) else STRIDED
+    return kind.lower() if same(x.strides[-2], 0) and hint(x.shape[-2]) > FEW_QUERIES else kind
 
 
 @functools.lru_cache(1024)
-def _softmax(scores: Formula, weights: Formula | None, access_kinds: str, dtype: DType) -> Code:
-    return Code(
-        softmax_code, {"scores": scores, "weights": weights, "access_kinds": access_kinds, "dtype": dtype}
-    )
+def _softmax(**options: Any) -> Code:
+    return Code(softmax_code, options)

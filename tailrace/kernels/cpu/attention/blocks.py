@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from typing import Any, NamedTuple
 
-from tailrace.kernels.cpu.attention.products import Matrix, Method, multiply, prepared
+from tailrace.kernels.cpu.attention import amx
+from tailrace.kernels.cpu.attention.products import STRIP, Matrix, Method, multiply, prepared
 from tailrace.kernels.cpu.attention.softmax import CHUNK, PITCH, Tally, moved, scale_of
 from tailrace.kernels.cpu.llvm import (
+    Callback,
     Pointer,
     Value,
     constant,
@@ -21,8 +24,8 @@ from tailrace.kernels.cpu.llvm import (
     where,
     worker,
 )
-
-STRIP = 24  # queries. It is a multiple of each tile's height
+from tailrace.kernels.cpu.llvm.bfloat import SIDE, TileRegisters, narrowed, tile_registers
+from tailrace.registry.dtypes import bfloat16
 
 
 class Sizes(NamedTuple):
@@ -73,61 +76,108 @@ def attention(
     weighted: bool,
 ) -> None:
     """For each pair of `methods` come keys, values and their Span. Last comes `softmax_code`."""
-    sizes, room, own = Sizes(*given_sizes), Room(*given_room), scratch + worker() * Room(*given_room).length
-    *parts, softmax = rest
+    sizes, room, (*parts, softmax) = Sizes(*given_sizes), Room(*given_room), rest
     spans, blocks = [Span(*span) for span in parts[2::3]], (sizes.m + sizes.block - 1) // sizes.block
-    queries, sums = Matrix(own + room.queries, room.query_pitch), Matrix(own + room.sums, room.sum_pitch)
-    scores, height = (
-        Matrix(own + room.scores, constant(PITCH)),
-        max(x.height for pair in methods for x in pair),
-    )
-    with loop(*share(sizes.matrices * blocks)) as number:
+    on_amx, height = methods[0][0].form == "amx", methods[0][0].height
+    with (
+        tile_registers([SIDE] * 8) if on_amx else contextlib.nullcontext() as registers,
+        loop(*share(sizes.matrices * blocks)) as number,
+    ):
         matrix, top = number // blocks, number % blocks * sizes.block
-        rows, passed_keys = smaller(sizes.block, sizes.m - top), constant(0)
-        first, result, *pairs = moved([q, out, *parts[::3], *parts[1::3]], axes, matrix)
-        _begin(Matrix(first + top * sizes.q_pitch, sizes.q_pitch), rows, height, sizes.d, queries, sums)
-        for k, v, span, (scoring, summing) in zip(pairs, pairs[len(spans) :], spans, methods):
+        queries, result, *pairs = moved([q, out, *parts[::3], *parts[1::3]], axes, matrix)
+        block = Block(scratch + worker() * room.length, room, sizes, matrix, top, registers)
+        block.begin(Matrix(queries, sizes.q_pitch).from_row(top), height)
+        done = constant(0)
+        for k, v, span, pair in zip(pairs, pairs[len(spans) :], spans, methods):
             with loop(0, span.n, CHUNK) as start:
-                count = smaller(CHUNK, span.n - start)
                 keys = Matrix(k + start * span.key_step, span.key_pitch)
-                keys = prepared(keys, sizes.d, count, own + room.keys, scoring)
                 values = Matrix(v + start * span.value_step, span.value_pitch)
-                values = prepared(values, count, sizes.e, own + room.values, summing)
-                with loop(0, rows, STRIP) as i:
-                    strip, totals = smaller(STRIP, rows - i), _from_row(sums, i)
-                    multiply(
-                        *_from_row(queries, i),
-                        *keys,
-                        *scores,
-                        strip,
-                        sizes.d,
-                        count,
-                        method=scoring,
-                        adds=False,
-                    )
-                    places = scores.base.address, totals.base.address, totals.pitch
-                    softmax(matrix, top + i, strip, passed_keys + start, count, *places)
-                    multiply(*scores, *values, *totals, strip, count, sizes.e, method=summing, adds=True)
-            passed_keys += span.n
-        with loop(rows) as i:
-            row = _from_row(sums, i).base
-            scale = where(passed_keys > 0, scale_of(Tally.ending(row, sums.pitch), weighted), 0)
-            for at, mask in vectors(0, sizes.e, width := lanes(row.dtype)):
-                x = (row.load(at, width) * scale).astype(out.dtype)
-                result.store((top + i) * sizes.out_pitch + at, x, mask)
+                block.meet(keys, values, done + start, smaller(CHUNK, span.n - start), softmax, *pair)
+            done += span.n
+        block.finish(Matrix(result, sizes.out_pitch).from_row(top), done > 0, weighted)
 
 
-def _from_row(x: Matrix, row: Value) -> Matrix:
-    return Matrix(x.base + row * x.pitch, x.pitch)
+def strip_for(height: int) -> int:
+    """AMX's tile is taller than a strip."""
+    return max(STRIP, height)
 
 
-def _begin(q: Matrix, rows: Value, height: int, d: Value, queries: Matrix, sums: Matrix) -> None:
-    """Stages the queries, the last of which fills the last tile, and clears their sums."""
-    dtype = sums.base.dtype
-    with loop((rows + (height - 1)) // height * height) as i:
-        source, row = _from_row(q, smaller(i, rows - 1)).base, _from_row(sums, i).base
-        for at, mask in vectors(0, d, lanes(dtype)):
-            queries.base[i * queries.pitch + at] = source.load(at, lanes(dtype), mask).astype(dtype)
-        with loop(0, sums.pitch, lanes(dtype)) as at:
-            row[at] = splat(0, dtype)
-        Tally.ending(row, sums.pitch).peak[0] = -math.inf
+class Block:
+    """The queries of one matrix from `top` on. `registers` are AMX's, if that multiplies."""
+
+    def __init__(
+        self,
+        own: Pointer,
+        room: Room,
+        sizes: Sizes,
+        matrix: Value,
+        top: Value,
+        registers: TileRegisters | None,
+    ) -> None:
+        self.sizes, self.matrix, self.top, self.registers = sizes, matrix, top, registers
+        self.rows, self.dtype = smaller(sizes.block, sizes.m - top), own.dtype
+        self.queries = Matrix(own + room.queries, room.query_pitch)
+        self.sums = Matrix(own + room.sums, room.sum_pitch)
+        self.scores = Matrix(own + room.scores, constant(PITCH))
+        self.key_panels, self.value_panels = own + room.keys, own + room.values
+
+    def begin(self, q: Matrix, height: int) -> None:
+        """Stages the queries, the last of which fills the last tile, and clears their sums."""
+        run = 2 * SIDE if self.registers else lanes(self.dtype)
+        with loop((self.rows + (height - 1)) // height * height) as i:
+            source, target = q.from_row(smaller(i, self.rows - 1)).base, self.queries.from_row(i).base
+            for at, mask in vectors(0, self.sizes.d, run):
+                x = source.load(at, run, mask)
+                x = narrowed(x) if self.registers else x.astype(self.dtype)
+                target.cast(x.dtype)[at] = x
+            sums = self.sums.from_row(i)
+            with loop(0, sums.pitch, lanes(self.dtype)) as at:
+                sums.base[at] = splat(0, self.dtype)
+            Tally.ending(*sums).peak[0] = -math.inf
+
+    def meet(
+        self,
+        k: Matrix,
+        v: Matrix,
+        start: Value,
+        count: Value,
+        softmax: Callback,
+        scoring: Method,
+        summing: Method,
+    ) -> None:
+        """A chunk of keys and values."""
+        d, e, strip = self.sizes.d, self.sizes.e, strip_for(scoring.height)
+        if self.registers:
+            amx.pack_keys(*k, d, count, self.key_panels)
+            amx.pack_values(*v, count, e, self.value_panels)
+            k, v = k._replace(base=self.key_panels), v._replace(base=self.value_panels)
+        else:
+            k, v = (
+                prepared(k, d, count, self.key_panels, scoring),
+                prepared(v, count, e, self.value_panels, summing),
+            )
+        with loop(0, self.rows, strip) as i:
+            rows, sums = smaller(strip, self.rows - i), self.sums.from_row(i)
+            self._multiply(self.queries.from_row(i), k, self.scores, (rows, d, count), scoring, adds=False)
+            places = self.scores.base.address, sums.base.address, sums.pitch
+            softmax(self.matrix, self.top + i, rows, start, count, *places)
+            self._multiply(self.scores, v, sums, (rows, count, e), summing, adds=True)
+
+    def _multiply(
+        self, a: Matrix, b: Matrix, c: Matrix, shape: tuple[Value, Value, Value], method: Method, adds: bool
+    ) -> None:
+        if self.registers:
+            amx.multiply(self.registers, a, b.base, c, *shape[1:], adds)
+        else:
+            multiply(*a, *b, *c, *shape, method=method, adds=adds)
+
+    def finish(self, out: Matrix, any_keys: Value, weighted: bool) -> None:
+        with loop(self.rows) as i:
+            sums, target = self.sums.from_row(i), out.from_row(i).base
+            scale = where(any_keys, scale_of(Tally.ending(*sums), weighted), 0)
+            for at, mask in vectors(
+                0, self.sizes.e, run := 2 * SIDE if self.registers else lanes(self.dtype)
+            ):
+                x = sums.base.load(at, run) * scale
+                quick = self.registers and target.dtype == bfloat16
+                target.store(at, narrowed(x) if quick else x.astype(target.dtype), mask)

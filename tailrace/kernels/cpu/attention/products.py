@@ -28,24 +28,25 @@ from tailrace.kernels.cpu.matmul import tiles
 from tailrace.kernels.cpu.moves import SHUFFLE_BYTES, transpose
 from tailrace.registry.dtypes import int64
 
+STRIP = 24  # queries whose scores are held at once. It is a multiple of each tile's height
 SHORT_TILE = 4  # rows, of the one that finishes a strip
-KEYS_AT_ONCE = 8  # of the dot products of one query
 
 
 class Method(NamedTuple):
     """How a product reads its right-hand matrix, [depth, columns], and the tile of sums that it keeps.
 
     - "copied" and "turned" pack it in panels first, from dense rows or from dense columns.
+    - "amx" is not here but in amx.py.
     - "rows" and "columns" read it where it lies, for a few queries. Rows must hold whole tiles.
     """
 
-    form: Literal["copied", "turned", "rows", "columns"]
+    form: Literal["copied", "turned", "amx", "rows", "columns"]
     height: int
     vectors: int
 
     @property
     def packs(self) -> bool:
-        return self.form in ("copied", "turned")
+        return self.form not in ("rows", "columns")
 
 
 class Matrix(NamedTuple):
@@ -53,6 +54,9 @@ class Matrix(NamedTuple):
 
     base: Pointer
     pitch: Value
+
+    def from_row(self, row: Value | int) -> Matrix:
+        return Matrix(self.base + row * self.pitch, self.pitch)
 
 
 def prepared(b: Matrix, depth: Value, columns: Value, panels: Pointer, method: Method) -> Matrix:
@@ -117,12 +121,11 @@ def multiply(
     """c = a b, or if it `adds`, c += a b."""
     count = lanes(c.dtype)
     if method.form == "columns":
-        offsets, tile = stack(int64, 1), tiles.Tile("columns", 1, KEYS_AT_ONCE, count)
+        offsets, tile = stack(int64, STRIP), tiles.Tile(method.form, method.height, method.vectors, count)
         with loop(rows) as i:
-            offsets[0] = i * a_pitch
-            query = tiles.Rows(a, offsets, smaller(rows, 1), depth)
-            tiles.multiply(query, tiles.Columns(b, b_pitch, b_pitch), c + i * c_pitch, c_pitch, columns, tile)
-        return
+            offsets[i] = i * a_pitch
+        queries, keys = tiles.Rows(a, offsets, rows, depth), tiles.Columns(b, b_pitch, b_pitch)
+        return tiles.multiply(queries, keys, c, c_pitch, columns, tile)
 
     with loop(0, columns, width := method.vectors * count) as column, loop(0, rows, method.height) as top:
         panel, step = (b + column * depth, width) if method.packs else (b + column, b_pitch)

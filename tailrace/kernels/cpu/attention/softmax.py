@@ -10,11 +10,14 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from tailrace.kernels.cpu.functions import exp
+import numpy as np
+
+from tailrace.kernels.cpu.functions import FORMATS, polynomial
 from tailrace.kernels.cpu.llvm import (
     Pointer,
     Value,
     constant,
+    fma,
     iota,
     lanes,
     larger,
@@ -27,13 +30,15 @@ from tailrace.kernels.cpu.llvm import (
     when,
     where,
 )
+from tailrace.kernels.cpu.llvm.bfloat import SIDE, narrowed
 from tailrace.kernels.cpu.sweeps import DENSE, REPEATED, evaluate
 from tailrace.kernels.native.formula import Formula
 from tailrace.registry import DType
+from tailrace.registry.dtypes import bfloat16
 
 CHUNK = 256  # keys
-PITCH = CHUNK + 16  # of the scores. A power of two would put every row in the same sets of the cache
-BY_KEY = "K"  # the kind of an operand that is the same for all queries. The others are those of a sweep
+PITCH = CHUNK + 3 * SIDE  # of the scores, with room for padding. An odd number of cache lines
+NARROW_TERMS = 4  # of the exponential's series, which leave a fiftieth of the error of rounding to bfloat16
 
 
 class Tally(NamedTuple):
@@ -63,12 +68,18 @@ def moved(places: Sequence[Pointer], axes: Pointer, matrix: Value) -> list[Point
 
 
 def softmax_code(
-    axes: Pointer, *rest: Any, scores: Formula, weights: Formula | None, access_kinds: str, dtype: DType
+    axes: Pointer,
+    *rest: Any,
+    scores: Formula,
+    weights: Formula | None,
+    access_kinds: str,
+    dtype: DType,
+    narrow: bool,
 ) -> None:
     """Each operand comes as its buffer and then its strides along the queries and the keys.
 
     It is passed a matrix, a first query and their count, a first key and their count, and then the address of
-    the scores, that of the queries' sums, and the pitch of those.
+    the scores, that of the queries' sums, and the pitch of those. With `narrow`, rows end up as bfloat16.
     """
     matrix, top, rows, start, count, scores_at, sums_at, pitch = passed(8)
     strip, sums, width = Pointer.at(scores_at, dtype), Pointer.at(sums_at, dtype), lanes(dtype)
@@ -85,29 +96,52 @@ def softmax_code(
             x = _applied(scores, row.load(at, width), loads, at, mask)
             row[at] = x = x if mask is None else where(mask, x, -math.inf)
             peaks.set(larger(x, peaks.get()))  # a NaN is left to show in the sum
+        if narrow:
+            with when(count & 2 * SIDE - 1 != 0):
+                row[count] = splat(-math.inf, dtype, 2 * SIDE)
         before = tally.peak[0]
         tally.peak[0] = peak = larger(peaks.get().reduce(larger), before)
         with when((start > 0) & (peak > before)):
-            factor = exp(before - peak)
+            factor = _exp(before - peak)
             with loop(0, pitch - width, width) as at:  # all but the peak
                 sums[i * pitch + at] = sums.load(i * pitch + at, width) * factor
 
     with loop(rows) as i:
         row, tally = strip + i * PITCH, Tally.ending(sums + i * pitch, pitch)
-        shift, total = (
-            where(tally.peak[0] == -math.inf, 0, tally.peak[0]),
-            variable(tally.total.load(0, width)),
-        )
-        with loop(0, count, width) as at:
-            row[at] = x = exp(row.load(at, width) - shift)
-            total.add(x)
+        shift = where(tally.peak[0] == -math.inf, 0, tally.peak[0])
+        total, run = variable(tally.total.load(0, width)), 2 * SIDE if narrow else width
+        with loop(0, count, run) as at:
+            x = _exp(row.load(at, run) - shift, narrow)
+            total.add(x.reduce(Value.__add__, width))
+            x = narrowed(x) if narrow and not weights else x
+            row.cast(x.dtype)[at] = x
         tally.total[0] = total.get()
         if weights:
-            loads, probe = [operand(i) for operand in operands], variable(tally.probe.load(0, width))
-            for at, mask in vectors(0, count, width):
-                row[at] = _applied(weights, row.load(at, width), loads, at, mask)
-                probe.set(probe.get() + _applied(weights, constant(math.nan, dtype), loads, at, mask), mask)
-            tally.probe[0] = probe.get()
+            _weigh(weights, row, count, [operand(i) for operand in operands], tally.probe)
+        if weights and narrow:
+            with loop(0, count, run) as at:
+                row.cast(bfloat16)[at] = narrowed(row.load(at, run))
+
+
+def _weigh(weights: Formula, row: Pointer, count: Value, loads: Sequence[Load], probes: Pointer) -> None:
+    probe = variable(probes.load(0, width := lanes(row.dtype)))
+    for at, mask in vectors(0, count, width):
+        x = _applied(weights, row.load(at, width), loads, at, mask)
+        row[at] = x if mask is None else where(mask, x, 0)
+        probe.set(probe.get() + _applied(weights, constant(math.nan, row.dtype), loads, at, mask), mask)
+    probes[0] = probe.get()
+
+
+def _exp(x: Value, narrow: bool = False) -> Value:
+    """Of an x that is not positive, which spares tests. What will be `narrow` needs fewer digits."""
+    form, one = FORMATS[x.dtype], np.finfo(x.dtype).maxexp - 1
+    magic = 1.5 * 2.0**form.fraction + one  # the sum's low bits are then the exponent of a power of two
+    shifted = fma(x, 1 / math.log(2), magic)
+    n = shifted - magic
+    rest = fma(n, -math.log(2), x) if narrow else fma(n, -form.ln2[1], fma(n, -form.ln2[0], x))
+    series = [1 / math.factorial(i) for i in range(1 + (NARROW_TERMS if narrow else form.exp_terms))]
+    power = (shifted.bitcast(form.bits) << form.fraction).bitcast(x.dtype)
+    return where(x < form.exp_range[0], 0, polynomial(rest, series) * power)
 
 
 def scale_of(tally: Tally, weighted: bool) -> Value:
@@ -125,7 +159,7 @@ Load = Callable[[Value, Value | None], Value]  # of a vector of keys, from its p
 def _operand(
     corner: Pointer, down: Value, across: Value, kind: str, count: Value, width: int
 ) -> Callable[[Value], Load]:
-    """From a query of the strip to the loads of its row."""
+    """From a query to the loads of its row. `kind` is a sweep's, in lower case if all queries share a row."""
 
     def along(row: Pointer, kind: str) -> Load:
         if kind == REPEATED:
@@ -135,11 +169,11 @@ def _operand(
             return lambda at, mask: row.load(at, width, mask)
         return lambda at, mask: (row + at * across).gather(iota(width, across.dtype) * across, mask)
 
-    if kind != BY_KEY:
+    if kind.isupper():
         return lambda i: along(corner + i * down, kind)
     padded = stack(corner.dtype, CHUNK)  # so that no row needs a mask, which is slow for bytes
     for at, mask in vectors(0, count, width):
-        padded[at] = corner.load(at, width, mask)
+        padded[at] = along(corner, kind.upper())(at, mask)
     return lambda i: lambda at, mask: padded.load(at, width)
 
 
