@@ -20,6 +20,7 @@ from tailrace.executor.compiler.islands import Islands
 from tailrace.executor.compiler.link import Draft, guards_of, link
 from tailrace.executor.compiler.placement import Placement
 from tailrace.executor.compiler.rewrites import RULES
+from tailrace.executor.compiler.specialize import oversized
 from tailrace.executor.compiler.specialize.branches import branch
 from tailrace.executor.compiler.specialize.inference import erased
 from tailrace.executor.compiler.specialize.loops import loop
@@ -89,6 +90,9 @@ def _specialize(plan: Specializer, block: Block, feeds: Specs) -> None:
     choices = plan.choices
     read = {(node.origin, node.op) for node in plan.stand_ins if node in kept}
     read |= _repeating_work(plan, kept)
+    if not read and plan.has_oversized and oversized.any_stored(plan, plan.absorbed):
+        choices.checks_every_result = True
+        raise Retry
     settled = {symbol.name for symbol in plan.variables if symbol.low == symbol.high}
     aliases = dict(plan.equal_variables())
     if read or not settled <= choices.pinned or not aliases.items() <= choices.aliases.items():

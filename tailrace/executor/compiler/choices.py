@@ -19,6 +19,7 @@ class Choices:
     aliases: dict[str, str] = field(default_factory=dict)  # for a name, an earlier one that must be equal
     # For a node of the source: an op whose native kernel has declined it, or what its list must do without.
     declined: set[tuple[Node, str]] = field(default_factory=set)
+    checks_every_result: bool = False  # against max_memory, even one that fusion might have spared
     fed: set[int] = field(default_factory=set)  # the feeds whose values any attempt has taken for symbols
 
     def pin(self, symbols: Iterable[Size]) -> bool:

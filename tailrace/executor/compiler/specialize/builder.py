@@ -40,6 +40,7 @@ class PlanBuilder:
         self.given: list[Size] = []  # the symbols whose values a run is given, in that order
         self.variables: list[Size] = []  # those of them that are backed, and that stand in the plan
         self.sources: list[Source] = []  # of those that are not in the signature
+        self.has_oversized = False  # whether a result above max_memory has been let through for now
         self.tally: Counter[str] = Counter()
         self._constants: dict[Any, PlanTensor] = {}
         self._specs: dict[Any, Spec] = {}

@@ -33,6 +33,7 @@ class Facts:
     problem: Exception | None = None
     overridden: bool = False
     empty: bool = False  # its outputs have no elements, and it has nothing to check
+    nbytes: int = 0  # of its outputs, if its sizes are concrete
     rules: Sequence[Any] = ()
     lowering: Kernel | None = None  # if it can be used
     island: str | None = None  # why the node cannot be native, should it be kept
@@ -62,8 +63,7 @@ def work_out(op: Op, inputs: Specs, attrs: dict[str, Any], env: Environment, sym
         facts.empty = not _has_unknown_indices(op, inputs)
         facts.island = "its result is empty, but its indices have to be checked"
         return facts
-    if not used:
-        env.state.check_memory(sum([out.nbytes for out in specs]), "the result")
+    facts.nbytes = 0 if used else sum([out.nbytes for out in specs])
     lowering = find_kernel(op.name, "lowering", device, dtype)
     if lowering and op.name.startswith("_") and native_kernel(op, device, dtype, attrs):
         lowering = None  # a primitive's is for the devices that have no kernel for it

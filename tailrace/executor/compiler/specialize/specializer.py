@@ -15,7 +15,7 @@ import numpy as np
 
 from tailrace.executor.compiler.choices import Choices, Retry
 from tailrace.executor.compiler.ir import STORABLE, PlanBlock, PlanNode, PlanTensor
-from tailrace.executor.compiler.specialize import folding
+from tailrace.executor.compiler.specialize import folding, oversized
 from tailrace.executor.compiler.specialize.builder import Outputs, PlanBuilder
 from tailrace.executor.compiler.specialize.facts import Facts, has_native_route, unknown_consts, work_out
 from tailrace.executor.compiler.specialize.values import Values, symbolic_attrs
@@ -159,7 +159,9 @@ class Specializer(PlanBuilder):
         specs, op = [x.spec for x in inputs], operation.op
         facts = self._facts.get(key := (operation, *specs))
         if facts is None:
-            facts = self._facts[key] = work_out(op, specs, operation.attrs, self.env, self.symbols)
+            facts = work_out(op, specs, operation.attrs, self.env, self.symbols)
+            oversized.check(self, op, facts.nbytes)
+            self._facts[key] = facts
             facts.specs = tuple(map(self.interned, facts.specs))
             if not (facts.overridden or facts.problem):
                 facts.rules = [rule for rule in self._rules.get(op.name, ()) if rule.when(specs, facts.specs)]
