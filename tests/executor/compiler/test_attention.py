@@ -23,7 +23,7 @@ def plain(q, k, v):
 
 @pytest.fixture
 def check(device):
-    """Compares at each set of arrays, whose first axes are open. Returns the last plan, if it is the CPU's."""
+    """Compares on each request, with all but the last axes open. On the CPU it returns the last plan."""
 
     def check(build, *requests, fused=1):
         with tr.Graph() as graph:
@@ -60,7 +60,9 @@ NOT_FUSED = {
     "something is added to them": lambda s, v: tr.matmul(tr.softmax(s) + 0.5, v),
     "masked ones are not zero": lambda s, v: tr.matmul(tr.where(v[:, None, :, 0] > 0, tr.softmax(s), 1.0), v),
     "they divide": lambda s, v: tr.matmul(1e-6 / tr.softmax(s / 4.0), v),
-    "they are rounded": lambda s, v: tr.matmul(tr.cast(tr.cast(tr.softmax(s * 0.0), "bfloat16"), "float32"), v),
+    "they are rounded": lambda s, v: tr.matmul(
+        tr.cast(tr.cast(tr.softmax(s * 0.0), "bfloat16"), "float32"), v
+    ),
     "the softmax is over the queries": lambda s, v: tr.matmul(tr.softmax(s, axis=1), v),
     "the maximum is over the queries": lambda s, v: tr.matmul(_over_sum(_with_max(s, 1)), v),
     "the sum is over the queries": lambda s, v: tr.matmul(_over_sum(_with_max(s), 1), v),
@@ -199,6 +201,15 @@ def test_memory_is_linear_in_the_length(device, causal, declared):
     for row in (0, 300, 4095):
         weights = np.exp(xs[0, : row + 1].astype("f8") @ xs[0, row] * 0.25)
         assert_allclose(got[0, row], weights @ xs[0, : row + 1] / weights.sum(), 1e-4, 1e-5)
+
+
+def test_scores_that_must_be_stored_are_still_held_to_max_memory():
+    with tr.Graph() as graph:
+        x = tr.placeholder("float32", [4096, 16])
+        p = tr.softmax(tr.matmul(x, x, transpose_b=True, name="scores"))
+        outputs = [tr.matmul(p, x), tr.reduce_max(p)]
+    with pytest.raises(tr.LimitError, match=r"(?s)67,108,864 bytes.*scores"):
+        tr.Session(graph, max_memory=4 << 20).run(outputs, {x: np.zeros((4096, 16), np.float32)})
 
 
 @pytest.mark.parametrize("flat", [False, True])

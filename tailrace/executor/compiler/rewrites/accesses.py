@@ -9,10 +9,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
 from tailrace.executor.compiler.ir import PlanTensor
+from tailrace.executor.compiler.specialize.folding import FOLDED_BYTES
 from tailrace.graph.node import Tensor
 from tailrace.graph.ops.primitives import view
 from tailrace.graph.ops.rules import around
 from tailrace.registry import Ints
+from tailrace.registry.dtypes import PLAIN
 from tailrace.registry.layout import Layout, merge_axes
 from tailrace.registry.ops import OPS
 from tailrace.registry.sizes import Int, exact_quotient, is_backed, provably, same, sym_min
@@ -113,8 +115,11 @@ class Access(NamedTuple):
 
     @property
     def number(self) -> float | None:
-        """The value of a constant with one element."""
-        return self.base.value.item() if self.op == "Const" and same(self.base.size, 1) else None
+        """The value of a small constant whose elements are all alike."""
+        value = self.base.value if self.op == "Const" and self.base.dtype in PLAIN else None
+        if value is None or not 0 < value.nbytes <= FOLDED_BYTES:
+            return None
+        return value.item(0) if value.tobytes() == value.flat[:1].tobytes() * value.size else None
 
     def operands(self) -> list[Access]:
         """Of an elementwise base, or none if they are out of reach."""

@@ -12,7 +12,6 @@ from tailrace.kernels.cpu.llvm import (
     Value,
     first,
     fma,
-    join,
     lanes,
     larger,
     loop,
@@ -25,7 +24,6 @@ from tailrace.kernels.cpu.llvm import (
     when,
 )
 from tailrace.kernels.cpu.matmul import tiles
-from tailrace.kernels.cpu.moves import SHUFFLE_BYTES, transpose
 from tailrace.registry.dtypes import int64
 
 STRIP = 24  # queries whose scores are held at once. It is a multiple of each tile's height
@@ -87,20 +85,9 @@ def _copy(b: Pointer, pitch: Value, depth: Value, columns: Value, panels: Pointe
 
 @subroutine
 def _turn(b: Pointer, pitch: Value, depth: Value, columns: Value, panels: Pointer, *, vectors: int) -> None:
-    """The last column fills the last panel."""
-    count, side = lanes(panels.dtype), SHUFFLE_BYTES // panels.dtype.itemsize
-    width = vectors * count
-    with loop(0, columns + (width - 1) & -width, count) as column:
-        sources = [b + smaller(column + i, columns - 1) * pitch for i in range(count)]
-        target = panels + (column & -width) * depth + (column & width - 1)
-        with loop(0, depth & -side, side) as k:
-            parts = [source.load(k, side) for source in sources]
-            for i, row in enumerate(
-                transpose([join(parts[j::side]).astype(panels.dtype) for j in range(side)])
-            ):
-                target[(k + i) * width] = row
-        with loop(depth & -side, depth) as k:
-            target[k * width] = join([source[k] for source in sources]).astype(panels.dtype)
+    tile = tiles.Tile("turned", 1, vectors, lanes(panels.dtype))
+    with loop(0, columns, tile.width) as column:
+        tiles.turn(b + column * pitch, pitch, depth, columns - column, panels + column * depth, tile=tile)
 
 
 @subroutine
