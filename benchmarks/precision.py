@@ -1,8 +1,8 @@
 """Times whole models on the CPU at each precision, and says what each costs in accuracy.
 
-    python precision.py [NAME...] [--precision bfloat16 ...] [--threads N] [--torch]
+    python precision.py [NAME...] [--precision bfloat16 ...] [--threads N] [--seeded] [--torch]
 
-Fetch the models first with models/get.py. One whose weights are missing gets seeded ones, and is marked.
+Fetch the models first with models/get.py. They get random weights with --seeded, or if theirs are missing.
 The sides take turns, and a figure is the median call, with the best in brackets. Accuracy is against float32:
 the least cosine of any token's vector, or whether the top classes or the generated tokens are the same.
 
@@ -131,7 +131,7 @@ def start_torch(threads: int | None) -> Callable[[], dict[str, Turn]]:
 def prepare(name: str, args: argparse.Namespace) -> tuple[dict[str, Turn], dict[str, str]]:
     """The sides, and what to say of each."""
     folder, feeds = args.models.expanduser() / name, read_feeds(name)
-    real = (folder / WEIGHTS_FILE).exists()
+    real = not args.seeded and (folder / WEIGHTS_FILE).exists()
     graph = tr.load(folder, signature="serving_default") if real else load_seeded(folder)
     calls = {
         precision: partial(
@@ -170,6 +170,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     )
     parser.add_argument("--threads", type=int)
     parser.add_argument("--turns", type=int, default=3, help=f"of {CALLS_A_TURN} calls each")
+    parser.add_argument("--seeded", action="store_true")
     parser.add_argument("--torch", action="store_true")
     return parser.parse_args(arguments)
 

@@ -109,6 +109,7 @@ def _staged(a: Rows, target: Pointer, tile: Tile) -> Rows:
     """A rounded copy, whose rows end in zeros. If it is of pairs, its depth counts them."""
     run = 2 * SIDE if tile.paired else lanes(target.dtype)
     pitch = (a.depth + (run - 1)) // run * (SIDE if tile.paired else run)
+    upcoming = a.base + a.offsets[a.size - 1] + a.depth
     with loop(a.size) as i:
         source = a.base + a.offsets[i]
         a.offsets[i] = i * pitch
@@ -120,4 +121,4 @@ def _staged(a: Rows, target: Pointer, tile: Tile) -> Rows:
             else:
                 target[i * pitch + k] = tile.operand(x)
     depth = pitch if tile.form == "amx" else (a.depth + 1) >> 1 if tile.paired else a.depth
-    return Rows(target, a.offsets, a.size, depth)
+    return Rows(target, a.offsets, a.size, depth, upcoming)

@@ -89,6 +89,7 @@ class Rows(NamedTuple):
     offsets: Pointer
     size: Value
     depth: Value
+    upcoming: Pointer | None = None  # if these are a copy, where the next block's probably lie
 
 
 class Columns(NamedTuple):
@@ -115,7 +116,12 @@ def _by_panels(a: Rows, b: Columns, c: Pointer, c_pitch: Value, columns: Value, 
     spare = stack(c.dtype, MOST_ROWS * width)  # takes the sums of a last panel that is not full
     slabs = {"rows": _loose_slabs, "turned": _turned_slabs}.get(tile.form, _packed_slabs)
     with slabs(a, b, columns, tile) as (column, k, depth, panel, k_step):
-        rows = a._replace(base=a.base + k, depth=depth)
+        # A tile prefetches the next one's rows if they are dense, or once for each copy those of the next.
+        lead = depth
+        if a.upcoming is not None:
+            far = (a.upcoming.address - a.base.address) // a.base.dtype.itemsize
+            lead = where(column == 0, far + (k - a.depth) * (tile.height - 1), depth)
+        rows = a.base + k, a.offsets, a.size, depth, lead
         full = column + width <= columns
         sums = either(full, c + column, spare), where(full, c_pitch, width), k > 0
         if tile.form == "turned":
@@ -222,6 +228,7 @@ def _sweep(
     offsets: Pointer,
     size: Value,
     depth: Value,
+    lead: Value,
     panel: Pointer,
     k_step: Value,
     copy: Pointer | None,
@@ -253,7 +260,7 @@ def _sweep(
             right = [_widened(source.load(at, tile.lanes)) for at in _starts(tile)]
             _accumulate(sums, (row[k] for row in rows), right, add_pairs if tile.paired else fma)
             if len(rows) == tile.height and tile.vectors > 1:
-                rows[-1].prefetch(depth + k * tile.height)  # the next tile's rows, if they are dense
+                rows[-1].prefetch(lead + k * tile.height)
             if packed:
                 lookahead.fetch([weights.get().cast(uint8) + at for at in range(0, line, CACHE_LINE)])
             if tile.form == "turned":
