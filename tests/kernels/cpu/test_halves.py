@@ -56,6 +56,7 @@ PRODUCTS = {
     "one whole tile": (16, 32, 32),
     "just beyond two": (33, 33, 33),
     "a tile and a row": (17, 63, 17),
+    "few enough rows to widen in place": (11, 70, 40),
     "many blocks of rows": (300, 40, 50),
     "many slabs": (40, 1101, 75),
     "columns in several turns": (140, 17, 700),

@@ -28,8 +28,8 @@ def has_tiles() -> bool:
 
 
 def has_quick_pairs() -> bool:
-    """Intel's cores multiply pairs no faster than they do float32."""
-    return target.has("avx512bf16") and target.CPU.startswith("znver")
+    """Intel's cores take twice as long over pairs as over the same numbers in float32."""
+    return target.has("avx512bf16") and target.AMD
 
 
 def narrowed(x: Value) -> Value:

@@ -29,6 +29,7 @@ TRIPLE: str = llvm.get_process_triple() + OBJECT_FORMAT
 CPU, FEATURES = _processor()
 X86 = TRIPLE.startswith("x86_64")
 ARM = TRIPLE.startswith(("aarch64", "arm64"))
+AMD = CPU.startswith("znver")
 _PRESENT = frozenset(FEATURES.split(","))
 
 

@@ -32,14 +32,17 @@ from tailrace.kernels.cpu.llvm import (
     where,
 )
 from tailrace.kernels.cpu.llvm.bfloat import add_pairs
+from tailrace.kernels.cpu.llvm.target import AMD
 from tailrace.kernels.cpu.moves import SHUFFLE_BYTES, transpose
 from tailrace.registry import DType
-from tailrace.registry.dtypes import HALVES, float32, int64, uint8
+from tailrace.registry.dtypes import HALVES, bfloat16, float16, float32, int64, uint8
 
 MOST_ROWS = 144  # of a block, which meets a panel a slab at a time, so that both stay in the cache
 SLAB_BYTES = 2048  # of each row
 COPIED_BYTES = 32 << 10  # of a panel that was not packed, or is widened
-TILES_IN_PLACE = 2  # up to this many widen packed halves for themselves. More share a widened copy
+# Up to this many tiles widen packed halves for themselves, and more share a widened copy. AMD's cores
+# convert in pipes that their products leave idle.
+TILES_IN_PLACE = {float16: MOST_ROWS, bfloat16: 6} if AMD else {float16: 2, bfloat16: 2}
 CACHED_ELEMENTS = 512 << 10  # of a matrix that is not packed. A larger one is read ...
 ROWS_IN_STEP = 8  # ... along this many of its rows at once
 SHORT_TILES = (4, 2)  # the heights that finish a block
@@ -116,7 +119,7 @@ def _by_panels(a: Rows, b: Columns, c: Pointer, c_pitch: Value, columns: Value, 
     spare = stack(c.dtype, MOST_ROWS * width)  # takes the sums of a last panel that is not full
     slabs = {"rows": _loose_slabs, "turned": _turned_slabs}.get(tile.form, _packed_slabs)
     with slabs(a, b, columns, tile) as (column, k, depth, panel, k_step):
-        # A tile prefetches the next one's rows if they are dense, or once for each copy those of the next.
+        # A tile prefetches the next tile's rows, if they are dense. Or once, those of the next block.
         lead = depth
         if a.upcoming is not None:
             far = (a.upcoming.address - a.base.address) // a.base.dtype.itemsize
@@ -128,7 +131,7 @@ def _by_panels(a: Rows, b: Columns, c: Pointer, c_pitch: Value, columns: Value, 
             upcoming = b.after(column + width).base + k * width  # this slab's share of the next panel
             _sweep(*rows, upcoming, k_step, panel, *sums, tile=tile)
         elif panel.dtype in HALVES:
-            with when(_widens(a, tile)):
+            with when(_widens(a, b, tile)):
                 _sweep(*rows, panel, k_step, _widened_slab(panel, k_step, depth, tile), *sums, tile=tile)
             with otherwise():
                 _sweep(*rows, panel, k_step, None, *sums, tile=tile)
@@ -139,8 +142,8 @@ def _by_panels(a: Rows, b: Columns, c: Pointer, c_pitch: Value, columns: Value, 
         copy_bytes(c + i * c_pitch + (columns - left), spare + i * width, left * c.dtype.itemsize)
 
 
-def _widens(a: Rows, tile: Tile) -> Value:
-    return a.size > TILES_IN_PLACE * tile.height
+def _widens(a: Rows, b: Columns, tile: Tile) -> Value:
+    return smaller(a.size, MOST_ROWS) > TILES_IN_PLACE[b.base.dtype] * tile.height
 
 
 def _copied_depth(dtype: DType, tile: Tile) -> int:
@@ -161,7 +164,7 @@ def _widened_slab(panel: Pointer, k_step: Value, depth: Value, tile: Tile) -> Po
 def _packed_slabs(a: Rows, b: Columns, columns: Value, tile: Tile) -> Iterator[Slab]:
     deepest: Any = SLAB_BYTES // a.base.dtype.itemsize
     if b.base.dtype in HALVES:
-        deepest = where(_widens(a, tile), _copied_depth(float32, tile), deepest)
+        deepest = where(_widens(a, b, tile), _copied_depth(float32, tile), deepest)
     slabs = (a.depth + (deepest - 1)) // deepest
     slab = (a.depth + slabs * STREAMS - 1) // (slabs * STREAMS) * STREAMS
     with loop(0, columns, tile.width) as column, loop(0, a.depth, slab) as k:
