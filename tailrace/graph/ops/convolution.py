@@ -16,7 +16,7 @@ from tailrace.graph.ops.windows import format_of, sweep
 from tailrace.registry import Dim, Ints, ShapeError, Spec, Specs, lowering, op
 from tailrace.registry.dtypes import FLOATS, int32
 from tailrace.registry.layout import Layout
-from tailrace.registry.sizes import Int, provably, sym_min
+from tailrace.registry.sizes import Int, provably, same, sym_min
 
 Dims = tuple[Dim, ...]
 
@@ -109,22 +109,15 @@ def _convolve(x: Tensor, filter: Tensor, strides: Ints, dilations: Ints, before:
     (batch, *extents, channels), (*taps, taken, outputs) = x.shape, filter.shape
     if is_empty(x) or provably(outputs * math.prod(size) == 0):
         return zeros(x.dtype, (batch, *size, outputs))
-    if taps == [1, 1, 1] and taken == channels and all(map(_stays_inside, extents, strides, before, size)):
-        picked = Layout.dense(x.shape)
-        for axis, (count, stride) in enumerate(zip(size, strides), 1):
-            picked = picked.window(axis, 0, count, stride)
-        return matrix_product(view(x, picked), reshape(filter, (taken, outputs)))
+    unmoved = same((*strides, *before, *size), (1, 1, 1, 0, 0, 0, *extents))
+    if taps == [1, 1, 1] and taken == channels and unmoved:
+        return matrix_product(x, reshape(filter, (taken, outputs)))
     geometry: dict[str, Any] = {"strides": strides, "dilations": dilations, "before": before, "size": size}
     if taken > 1 or channels == 1:
         return apply("_Conv", x, filter, **geometry)
     repeated = broadcast(reshape(x, (*x.shape, 1)), (*x.shape, outputs // channels))
     x = reshape(repeated, (batch, *extents, outputs))
     return apply("_DepthwiseConv", x, reshape(filter, (*taps, outputs)), **geometry)
-
-
-def _stays_inside(extent: Int, stride: int, before: Int, size: Int) -> bool:
-    """Whether a single tap is sure to meet no padding along an axis."""
-    return provably(before == 0) and provably((size - 1) * stride < extent)
 
 
 def _wanted(input_sizes: Spec, filter: Spec, y: Spec, rank: int, data_format: str) -> Dims:

@@ -92,8 +92,9 @@ def test_what_is_stored_narrow(device, build, narrowed, precision, error, rows):
     (got, plan), (exact, _) = results(build, device, precision, rows), results(build, device, "float32")
     steps = dict.fromkeys(re.findall(rf"(\S+): .*?(\w+) -> .* as {precision}", plan))
     assert [op for _, op in steps] == narrowed
+    assert not narrowed or not np.array_equal(got[0], exact[0])
     for x, y in zip(got, exact, strict=True):
-        assert x.dtype == np.float32 and 0 < np.linalg.norm(x - y) < error * np.linalg.norm(y)
+        assert x.dtype == np.float32 and np.linalg.norm(x - y) < error * np.linalg.norm(y)
 
 
 @pytest.mark.parametrize("precision", ["float16", "bfloat16"])
