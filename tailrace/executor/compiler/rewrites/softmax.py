@@ -19,15 +19,15 @@ class Link(NamedTuple):
     position: int
 
 
-def softmax_behind(x: Access, steps: int) -> tuple[Access, list[Link]] | None:
+def softmax_behind(x: Access, steps: int, weighted: bool = False) -> tuple[Access, list[Link]] | None:
     """The logits of the softmax in which x is linear, and the nodes that lead from that softmax to x."""
     if not (x.elementwise and steps):
         return None
-    if (logits := _logits(x)) is not None:
+    if logits := _logits(x) or (None if weighted else _logits_of_log_sum(x)):
         return logits, []
     operands = x.operands()
     for position in _linear_positions(x.op, operands) if operands else ():
-        if found := softmax_behind(operands[position], steps - 1):
+        if found := softmax_behind(operands[position], steps - 1, weighted or x.op != "Cast"):
             return found[0], [*found[1], Link(x, position)]
     return None
 
@@ -50,6 +50,37 @@ def _logits(x: Access) -> Access | None:
             case [logits, peak] if _reduces(peak, "Max", logits):
                 return logits
     return None
+
+
+def _logits_of_log_sum(x: Access) -> Access | None:
+    """The y of exp(y - logsumexp(y)), which is Keras' softmax over several axes.
+
+    y must be no more than a scaled product: in a row that a mask has made -1e9, this form is 1 throughout.
+    """
+    match [y for difference in _operands(x, "Exp") for y in _operands(difference, "Sub")]:
+        case [y, total] if _is_scaled_product(y):
+            match _operands(total, "Add", "AddV2"):
+                case [logarithm, peak] if _is_finite_peak(peak, y):
+                    powers = [z for summed in _operands(logarithm, "Log") for z in _reduced(summed, "Sum")]
+                    match [
+                        z for power in powers for d in _operands(power, "Exp") for z in _operands(d, "Sub")
+                    ]:
+                        case [again, shift] if again.equals(y) and shift.equals(peak):
+                            return y
+    return None
+
+
+def _is_scaled_product(x: Access) -> bool:
+    while len(rest := [y for y in _operands(x, "Mul", "Cast", *DIVISIONS) if y.number is None]) == 1:
+        (x,) = rest
+    return x.op == "_MatMul"
+
+
+def _is_finite_peak(x: Access, logits: Access) -> bool:
+    match _operands(x, "SelectV2"):
+        case [test, peak, other] if other.number == 0 and any(map(peak.equals, _operands(test, "IsFinite"))):
+            return _reduces(peak, "Max", logits)
+    return False
 
 
 def _normalised(x: Access) -> Access | None:
