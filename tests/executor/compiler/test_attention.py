@@ -1,5 +1,7 @@
 """When attention is fused, and that it then answers as the reference executor does."""
 
+import re
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -35,7 +37,7 @@ def check(device):
             for got, want in zip(session.run(outputs, feeds), reference.run(outputs, feeds)):
                 assert_allclose(got, want, 2e-5, 2e-5, strict=True)
         plan = session.explain(outputs, feeds) if device == "cpu" else ""
-        assert device != "cpu" or plan.count("Attention ->") == fused
+        assert device != "cpu" or len(set(re.findall(r".*Attention ->", plan))) == fused
         return plan
 
     return check
@@ -50,6 +52,10 @@ def _with_max(s, axis=-1):
 
 def _over_sum(x, axis=-1):
     return x / tr.reduce_sum(x, axis, keepdims=True)
+
+
+def _by_log_sum(s):
+    return tr.exp(s - tr.reduce_logsumexp(s, -1, keepdims=True))
 
 
 NOT_FUSED = {
@@ -70,6 +76,7 @@ NOT_FUSED = {
         (x := _with_max(s)) / tr.reduce_sum(x, -1, keepdims=True)[:, ::-1], v
     ),
     "only some keys are summed": lambda s, v: tr.matmul(tr.softmax(s)[:, :, 1:], v[:, 1:]),
+    "a log of sums meets a mask": lambda s, v: tr.matmul(_by_log_sum(s - 1e9), v),
     "without its maximum it overflows": lambda s, v: tr.matmul(_over_sum(tr.exp(s + 200.0)), v),
 }
 
@@ -81,6 +88,7 @@ def test_what_is_not_attention_alone_is_left_as_it_is(check, rest):
 
 FUSED = {
     "a second product is a bias": lambda q, k, v: tr.matmul(tr.softmax(scores(q, k) + scores(-q, k * k)), v),
+    "it is by a log of sums": lambda q, k, v: tr.matmul(_by_log_sum(scores(q, k) / 3.0), v),
     "only the last query is kept": lambda q, k, v: tr.matmul(tr.softmax(scores(q, k)[:, -1:]), v),
     "the keys run backwards": lambda q, k, v: tr.matmul(tr.softmax(scores(q, k)[:, :, ::-1]), v),
     "one learnt query pools": lambda q, k, v: tr.einsum(
@@ -108,13 +116,13 @@ def test_it_needs_a_native_kernel(monkeypatch):
     assert "Attention" not in tr.Session(graph).explain(out, feeds)
 
 
-@pytest.mark.parametrize("n", [7, 600])
+@pytest.mark.parametrize("n", [7, 600, 5000])
 @pytest.mark.parametrize("zeroes", [False, True])
 def test_nan_and_infinities_are_those_of_the_steps(check, n, zeroes):
-    q, k, v, bias = normal((2, 9, 8), (2, n, 8), (2, n, 4), (9, n))
+    q, k, v, bias = normal((1, 9, 8), (1, n, 8), (1, n, 4), (9, n))
     bias[0], bias[1], bias[2, :-1], bias[3, 1:] = -np.inf, -1e30, -np.inf, -np.inf
     bias[4, -1], bias[5, 0], bias[6, 2], bias[7] = np.inf, np.nan, 1e30, np.nan
-    v[1, 0, 0], v[1, -1, 1] = np.inf, np.nan
+    v[0, 0, 0], v[0, -1, 1] = np.inf, np.nan
 
     def build(q, k, v, bias):
         p = tr.softmax(scores(q, k) + bias)
@@ -225,8 +233,9 @@ def test_heads_are_split_repeated_and_merged_without_copies(check, flat):
     assert not plan or " 1 launches" in plan
 
 
-def test_the_bits_do_not_depend_on_the_threads():
-    arrays = normal((1, 400, 24), (1, 300, 24), (1, 300, 24))
+@pytest.mark.parametrize(("m", "n"), [(400, 300), (3, 9000)])
+def test_the_bits_do_not_depend_on_the_threads(m, n):
+    arrays = normal((1, m, 24), (1, n, 24), (1, n, 24))
     with tr.Graph() as graph:
         out = plain(*(inputs := [tr.placeholder("float32", x.shape) for x in arrays]))
     alone, shared = (tr.Session(graph, threads=n).run(out, dict(zip(inputs, arrays))) for n in (1, 5))

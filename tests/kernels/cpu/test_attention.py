@@ -8,7 +8,13 @@ import tailrace as tr
 from tests.support.bfloat_units import multiplying_by
 from tests.support.guard_pages import GUARDS, guard_pages
 
-SHAPES = [(40, 33, 32, 32), (17, 300, 20, 70), (310, 16, 64, 3), (1, 70, 16, 16)]  # m, n, d, e
+SHAPES = [
+    (40, 33, 32, 32),
+    (17, 300, 20, 70),
+    (310, 16, 64, 3),
+    (1, 70, 16, 16),
+    (20, 2100, 8, 8),
+]  # m, n, d, e
 
 
 @pytest.mark.parametrize("weighted", [False, True])

@@ -31,6 +31,9 @@ FEW_QUERIES = 4  # for which packing does not pay
 HEIGHT, VECTORS = (8 if REGISTERS == 32 else 6), 2  # of a tile over packed panels
 FEW_SUMS = 8  # vectors, of a tile for few queries
 BLOCKS_PER_THREAD = 2  # at least, where the queries allow
+FEW_STRIPS = 8  # of queries, in all. With no more, the keys are shared out too ...
+ENOUGH_BLOCKS = 16  # ... to make this many
+SHORTEST_PIECE = 4 * CHUNK
 SOFTMAX_PRODUCTS = 32  # as long as which the softmax of a score takes
 FETCH_QUERIES = 8  # as long as which a key and its value take to fetch
 
@@ -70,24 +73,17 @@ def _attend(
     methods: Any = tuple([_methods(k, v, hint(m), dtype) for k, v in zip(keys, values)])
     if on_amx := _suits_amx(step, q, [*keys, *values]):
         methods = ((Method("amx", 2 * SIDE, 2),) * 2,) * len(parts)
-    height = methods[0][0].height
-
-    matrices, n = math.prod(batch), sum(k.shape[-2] for k in keys)
-    products = matrices * (m + FETCH_QUERIES) * n * (d + e + SOFTMAX_PRODUCTS)
-    tasks = tasks_for(step, products // (2 * lanes(dtype)), matrices * ceil_div(m, STRIP))
+    height, matrices, n = methods[0][0].height, math.prod(batch), sum(k.shape[-2] for k in keys)
     most = min(MOST_QUERIES, _padded(hint(m), height))
-    wanted = ceil_div(sym_min(tasks, BLOCKS_PER_THREAD * step.device.threads), sym_max(matrices, 1))
-    block = ceil_div(m, sym_max(ceil_div(m, most), wanted, 1) * height) * height
-
+    block, pieces, tasks = _cut(
+        step, matrices, m, n, (d + e + SOFTMAX_PRODUCTS) // lanes(dtype), height, most
+    )
+    sizes = Sizes(matrices, m, d, e, block, pieces, q.strides[-2], out.strides[-2])
     room = _room(most, d, e, min(upper_bound(n), CHUNK), methods, dtype)
-    arguments: list[Any] = [
-        q,
-        out,
-        step.scratch(dtype, (workers_for(step, tasks), room.length)),
-        _batch_axes([q, out, *keys, *values]),
-        tuple(Sizes(matrices, m, d, e, block, q.strides[-2], out.strides[-2])),
-        tuple(room),
-    ]
+    rooms = matrices * ceil_div(m, most) * pieces if pieces > 1 else workers_for(step, tasks)
+    scratch, shapes = step.scratch(dtype, (rooms, room.length)), (tuple(sizes), tuple(room))
+
+    arguments: list[Any] = [q, out, scratch, _batch_axes([q, out, *keys, *values]), *shapes]
     for k, v in zip(keys, values):
         arguments += k, v, tuple(Span(k.shape[-2], k.strides[-2], _pitch(k), v.strides[-2], _pitch(v)))
     access_kinds = "".join(map(_access_kind, operands))
@@ -95,7 +91,28 @@ def _attend(
     arguments += code, _batch_axes(operands)
     for x in operands:
         arguments += x, x.strides[-2:]
-    step.launch(blocks.attention(methods=methods, weighted=bool(weights)), *arguments, tasks=tasks)
+    step.launch(
+        blocks.attention(methods=methods, weighted=bool(weights), split=pieces > 1), *arguments, tasks=tasks
+    )
+    if pieces > 1:
+        step.launch(blocks.merge(weighted=bool(weights)), out, scratch, _batch_axes([out]), n, *shapes)
+
+
+def _cut(
+    step: Step, matrices: Int, m: Int, n: Int, steps: Int, height: int, most: int
+) -> tuple[Int, int, Int]:
+    """The queries of a block, the pieces of the keys, and the tasks. A score takes `steps` vector operations.
+
+    The shape alone decides on pieces, since they change the order of a sum.
+    """
+    strips = matrices * ceil_div(m, STRIP)
+    pieces = min(ceil_div(ENOUGH_BLOCKS, hint(matrices)), hint(n) // SHORTEST_PIECE)
+    cycles = matrices * (m + FETCH_QUERIES) * n * steps // 2
+    if pieces > 1 and hint(strips) <= FEW_STRIPS:
+        return most, pieces, tasks_for(step, cycles, matrices * ceil_div(m, most) * pieces)
+    tasks = tasks_for(step, cycles, strips)
+    wanted = ceil_div(sym_min(tasks, BLOCKS_PER_THREAD * step.device.threads), sym_max(matrices, 1))
+    return ceil_div(m, sym_max(ceil_div(m, most), wanted, 1) * height) * height, 1, tasks
 
 
 def _is_dense(x: Buffer, axis: int) -> bool:

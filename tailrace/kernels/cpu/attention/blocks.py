@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from tailrace.kernels.cpu.attention import amx
 from tailrace.kernels.cpu.attention.products import STRIP, Matrix, Method, multiply, prepared
-from tailrace.kernels.cpu.attention.softmax import CHUNK, PITCH, Tally, moved, scale_of
+from tailrace.kernels.cpu.attention.softmax import CHUNK, PITCH, Tally, add_sums, moved, scale_of
 from tailrace.kernels.cpu.llvm import (
     Callback,
     Pointer,
@@ -36,8 +36,14 @@ class Sizes(NamedTuple):
     d: Any
     e: Any
     block: Any  # queries
+    pieces: Any  # of the keys, each for a task of its own
     q_pitch: Any
     out_pitch: Any
+
+    @property
+    def blocks(self) -> Any:
+        """Of each matrix."""
+        return (self.m + self.block - 1) // self.block
 
 
 class Room(NamedTuple):
@@ -74,27 +80,53 @@ def attention(
     *rest: Any,
     methods: tuple[tuple[Method, Method], ...],
     weighted: bool,
+    split: bool,
 ) -> None:
-    """For each pair of `methods` come keys, values and their Span. Last comes `softmax_code`."""
+    """For each pair of `methods` come keys, values and their Span. Last comes `softmax_code`.
+
+    If the keys are `split`, each piece of each block has its own room, and leaves its sums there for `merge`.
+    """
     sizes, room, (*parts, softmax) = Sizes(*given_sizes), Room(*given_room), rest
-    spans, blocks = [Span(*span) for span in parts[2::3]], (sizes.m + sizes.block - 1) // sizes.block
+    spans, pieces = [Span(*span) for span in parts[2::3]], sizes.pieces if split else 1
     on_amx, height = methods[0][0].form == "amx", methods[0][0].height
     with (
         tile_registers([SIDE] * 8) if on_amx else contextlib.nullcontext() as registers,
-        loop(*share(sizes.matrices * blocks)) as number,
+        loop(*share(sizes.blocks * sizes.matrices * pieces)) as number,
     ):
-        matrix, top = number // blocks, number % blocks * sizes.block
-        queries, result, *pairs = moved([q, out, *parts[::3], *parts[1::3]], axes, matrix)
-        block = Block(scratch + worker() * room.length, room, sizes, matrix, top, registers)
-        block.begin(Matrix(queries, sizes.q_pitch).from_row(top), height)
+        own = scratch + (number if split else worker()) * room.length
+        block = Block(own, room, sizes, number // pieces, registers)
+        queries, result, *pairs = moved([q, out, *parts[::3], *parts[1::3]], axes, block.matrix)
+        block.begin(queries, height)
         done = constant(0)
         for k, v, span, pair in zip(pairs, pairs[len(spans) :], spans, methods):
-            with loop(0, span.n, CHUNK) as start:
+            with loop(number % pieces * CHUNK, span.n, pieces * CHUNK) as start:
                 keys = Matrix(k + start * span.key_step, span.key_pitch)
                 values = Matrix(v + start * span.value_step, span.value_pitch)
                 block.meet(keys, values, done + start, smaller(CHUNK, span.n - start), softmax, *pair)
             done += span.n
-        block.finish(Matrix(result, sizes.out_pitch).from_row(top), done > 0, weighted)
+        if not split:
+            block.finish(result, done, weighted)
+
+
+@jit
+def merge(
+    out: Pointer,
+    scratch: Pointer,
+    axes: Pointer,
+    n: Value,
+    given_sizes: tuple[Value, ...],
+    given_room: tuple[Value, ...],
+    *,
+    weighted: bool,
+) -> None:
+    """Adds up the pieces of each block, in order."""
+    sizes, room = Sizes(*given_sizes), Room(*given_room)
+    with loop(sizes.blocks * sizes.matrices) as number:
+        block = Block(scratch + number * sizes.pieces * room.length, room, sizes, number, None)
+        with loop(block.rows) as i, loop(1, sizes.pieces) as piece:
+            row, pitch = block.sums.from_row(i)
+            add_sums(row, row + piece * room.length, pitch)
+        block.finish(moved([out], axes, block.matrix)[0], n, weighted)
 
 
 def strip_for(height: int) -> int:
@@ -103,29 +135,25 @@ def strip_for(height: int) -> int:
 
 
 class Block:
-    """The queries of one matrix from `top` on. `registers` are AMX's, if that multiplies."""
+    """Some queries of one matrix. `registers` are AMX's, if that multiplies."""
 
     def __init__(
-        self,
-        own: Pointer,
-        room: Room,
-        sizes: Sizes,
-        matrix: Value,
-        top: Value,
-        registers: TileRegisters | None,
+        self, own: Pointer, room: Room, sizes: Sizes, number: Value, registers: TileRegisters | None
     ) -> None:
-        self.sizes, self.matrix, self.top, self.registers = sizes, matrix, top, registers
-        self.rows, self.dtype = smaller(sizes.block, sizes.m - top), own.dtype
+        self.sizes, self.registers, self.dtype = sizes, registers, own.dtype
+        self.matrix, self.top = number // sizes.blocks, number % sizes.blocks * sizes.block
+        self.rows = smaller(sizes.block, sizes.m - self.top)
         self.queries = Matrix(own + room.queries, room.query_pitch)
         self.sums = Matrix(own + room.sums, room.sum_pitch)
         self.scores = Matrix(own + room.scores, constant(PITCH))
         self.key_panels, self.value_panels = own + room.keys, own + room.values
 
-    def begin(self, q: Matrix, height: int) -> None:
+    def begin(self, q: Pointer, height: int) -> None:
         """Stages the queries, the last of which fills the last tile, and clears their sums."""
         run = 2 * SIDE if self.registers else lanes(self.dtype)
         with loop((self.rows + (height - 1)) // height * height) as i:
-            source, target = q.from_row(smaller(i, self.rows - 1)).base, self.queries.from_row(i).base
+            source = q + (self.top + smaller(i, self.rows - 1)) * self.sizes.q_pitch
+            target = self.queries.from_row(i).base
             for at, mask in vectors(0, self.sizes.d, run):
                 x = source.load(at, run, mask)
                 x = narrowed(x) if self.registers else x.astype(self.dtype)
@@ -171,10 +199,10 @@ class Block:
         else:
             multiply(*a, *b, *c, *shape, method=method, adds=adds)
 
-    def finish(self, out: Matrix, any_keys: Value, weighted: bool) -> None:
+    def finish(self, out: Pointer, n: Value, weighted: bool) -> None:
         with loop(self.rows) as i:
-            sums, target = self.sums.from_row(i), out.from_row(i).base
-            scale = where(any_keys, scale_of(Tally.ending(*sums), weighted), 0)
+            sums, target = self.sums.from_row(i), out + (self.top + i) * self.sizes.out_pitch
+            scale = where(n > 0, scale_of(Tally.ending(*sums), weighted), 0)
             for at, mask in vectors(
                 0, self.sizes.e, run := 2 * SIDE if self.registers else lanes(self.dtype)
             ):

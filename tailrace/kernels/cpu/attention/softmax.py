@@ -144,6 +144,15 @@ def _exp(x: Value, narrow: bool = False) -> Value:
     return where(x < form.exp_range[0], 0, polynomial(rest, series) * power)
 
 
+def add_sums(row: Pointer, other: Pointer, pitch: Value) -> None:
+    """A query's sums over other keys."""
+    peaks, width = [Tally.ending(x, pitch).peak[0] for x in (row, other)], lanes(row.dtype)
+    Tally.ending(row, pitch).peak[0] = peak = larger(*peaks)
+    own_factor, factor = (where(x == peak, 1, _exp(x - peak)) for x in peaks)
+    with loop(0, pitch - width, width) as at:
+        row[at] = row.load(at, width) * own_factor + other.load(at, width) * factor
+
+
 def scale_of(tally: Tally, weighted: bool) -> Value:
     """The last factor of a query's sums. A softmax of NaN does no harm if none of it is used."""
     width = lanes(tally.total.dtype)
