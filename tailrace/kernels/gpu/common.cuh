@@ -1,4 +1,4 @@
-// What every kernel may use. Element types have NumPy's names.
+// What every kernel may use. Element types have NumPy's names, and constants.py defines WARP and the like.
 #pragma once
 #include "ptx.cuh"
 
@@ -130,7 +130,6 @@ template <int N, class T> DEVICE void store(T* p, const Pack<T, N>& pack, int co
 }
 
 // A kernel that takes its place from these, and strides over its work, can be stitched into one block.
-constexpr int THREADS = 256;
 #ifdef STITCHED
 constexpr bool ONE_BLOCK = true;
 DEVICE uint32 block_index() { return 0; }

@@ -7,14 +7,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from tailrace.kernels.gpu.constants import THREADS as THREADS
+from tailrace.kernels.gpu.constants import VECTOR_BYTES as VECTOR_BYTES
+from tailrace.kernels.gpu.constants import WARP as WARP
 from tailrace.kernels.native import Buffer, Step
 from tailrace.registry import DType
 from tailrace.registry.dtypes import int32, int64, uint64
 from tailrace.registry.sizes import Int, ceil_div, known_divisor, sym_min, upper_bound
 
-WARP = 32
-THREADS = 256  # of a block, unless the launch says otherwise; as in common.cuh
-VECTOR_BYTES = 16  # the widest load
 MAX_BLOCKS = 2**31 - 1
 MAX_INT32_COUNT = 2**31 - 2**16  # which leaves room to step past the end
 # Blocks that keep a large GPU busy. It is not read from the device, so that no sum's order depends on that.

@@ -22,7 +22,6 @@ struct Box {
     }
 };
 
-constexpr int SUPPRESSING_THREADS = WARP * WARP;  // as in suppression.py
 
 // Candidates are judged a warp's width at a time. One warp compares each with the chosen boxes and with its
 // rivals in the round, and the first warp then settles the round from those comparisons.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tailrace.kernels.gpu.grids import WARP
+from tailrace.kernels.gpu.constants import SUPPRESSING_THREADS
 from tailrace.kernels.gpu.source import Source
 from tailrace.kernels.gpu.topk import top_k_into
 from tailrace.kernels.native import Buffer, Step
@@ -26,5 +26,5 @@ def suppress(
         *(boxes, ranked, order, step.scratch(float32, [batch, classes, limit, BOX_FLOATS]), *step.outputs),
         *(n, classes, boxes.shape[2], limit, float(iou_threshold), float(score_threshold)),
         blocks=batch * classes,
-        threads=WARP * WARP,
+        threads=SUPPRESSING_THREADS,
     )

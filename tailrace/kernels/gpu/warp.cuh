@@ -2,7 +2,6 @@
 #pragma once
 #include "common.cuh"
 
-constexpr int WARP = 32;
 constexpr uint32 ALL_LANES = ~0u;
 
 // The pack at an address that is known to be aligned.

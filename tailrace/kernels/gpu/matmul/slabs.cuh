@@ -7,7 +7,7 @@
 
 // A row of a, or a column of b, is a line of eight packs. They are swizzled, so that one pack from each of
 // eight lines covers all the banks.
-constexpr int PACK_BYTES = 16, LINE_PACKS = 8, LINE_BYTES = PACK_BYTES * LINE_PACKS;
+constexpr int PACK_BYTES = VECTOR_BYTES, LINE_PACKS = 8, LINE_BYTES = PACK_BYTES * LINE_PACKS;
 template <class T> constexpr int PACK = PACK_BYTES / sizeof(T);
 DEVICE uint32 swizzled(uint32 line, uint32 pack) {
     return line * LINE_BYTES + (pack ^ line % LINE_PACKS) * PACK_BYTES;

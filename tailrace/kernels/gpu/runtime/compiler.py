@@ -12,10 +12,17 @@ from typing import Any
 from cuda.bindings import nvrtc
 
 from tailrace.kernels import cache
+from tailrace.kernels.gpu import constants
 from tailrace.registry.errors import DeviceError
 
 SOURCES = Path(__file__).parent.parent  # where the paths of includes start
-OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--device-int128", "--minimal")
+OPTIONS: tuple[str, ...] = (
+    "--std=c++17",
+    "--device-as-default-execution-space",
+    "--device-int128",
+    "--minimal",
+)
+OPTIONS += tuple(f"-D{name}={value}" for name, value in vars(constants).items() if name.isupper())
 TARGETS = {90: "sm_90a"}  # with the instructions that only this architecture has
 PATIENCE = 120  # seconds, for one kernel. Most take a fraction of one
 

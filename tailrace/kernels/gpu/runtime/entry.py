@@ -7,6 +7,7 @@ import struct
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from tailrace.kernels.gpu.constants import SLOT_SHIFT
 from tailrace.kernels.gpu.grids import THREADS
 from tailrace.kernels.gpu.source import Code
 from tailrace.kernels.native import Buffer, Fault, Launch, Storage
@@ -14,7 +15,6 @@ from tailrace.registry.dtypes import uint8
 from tailrace.registry.layout import Layout
 from tailrace.registry.sizes import Int, Size
 
-SLOT_SHIFT = 44  # a word that refers to a slot has its number above this bit, and a byte offset below
 FRAME = object()  # among a launch's arguments, the `Frame*` of the workspace
 
 

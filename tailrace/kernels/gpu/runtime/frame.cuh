@@ -27,7 +27,6 @@ struct Fault {
     }
 };
 
-constexpr int SLOT_SHIFT = 44;  // as in entry.py
 template <class T> DEVICE T* slot_pointer(const Frame* frame, int64 word) {
     return global_pointer<T>(frame->slots[word >> SLOT_SHIFT] + (word & ((1ll << SLOT_SHIFT) - 1)));
 }

@@ -5,7 +5,7 @@
 
 // The two rules that give a rank its bin. The best comes first.
 template <class T> struct ByByte {
-    static constexpr int BINS = 256;
+    static constexpr int BINS = BYTE_BINS;
     int shift;
     DEVICE ByByte(int byte, int64) : shift(8 * byte) {}
     DEVICE uint32 operator()(Rank<T> rank) const { return ~uint32(rank >> shift) % BINS; }
@@ -13,7 +13,8 @@ template <class T> struct ByByte {
 
 enum Standing { Above, Level, Below };
 template <class T> struct ByBound {
-    static constexpr int BINS = 3;
+    static constexpr int BINS = BOUND_BINS;
+    static_assert(BINS == Below + 1 && sizeof(RankSearch<T>) == SEARCH_WORDS * sizeof(uint64));
     Rank<T> bound;
     DEVICE ByBound(const uint64* searches, int64 row) : bound(((const RankSearch<T>*)searches)[row].bound) {}
     DEVICE Standing operator()(Rank<T> rank) const {

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from tailrace.kernels.gpu.constants import BOUND_BINS, BYTE_BINS, DIGIT_BITS, SEARCH_WORDS
 from tailrace.kernels.gpu.grids import FULL_GRID, THREADS, zeroed_words
 from tailrace.kernels.gpu.scan import scan_tiles
 from tailrace.kernels.gpu.source import Source
@@ -15,10 +16,8 @@ from tailrace.registry.sizes import Int, ceil_div, hint, same, upper_bound
 
 SEARCH_CU, RADIX_CU = Source("topk/search.cu"), Source("topk/radix.cu")
 
-DIGIT_BITS = 11  # as in search.cu
-SEARCH_WORDS = 3  # the size of a RankSearch
 LEAST_PART = 8192  # elements that repay a block's histogram
-BINS = {"ByByte": 256, "ByBound": 3}  # as in radix.cu
+BINS = {"ByByte": BYTE_BINS, "ByBound": BOUND_BINS}
 MOST_ITEMS = 16  # for each thread of a tile
 TILE_BYTES = 36 << 10  # of values and indices, in shared memory
 FEW_TILES = 16  # of a row, whose counts each block adds up for itself

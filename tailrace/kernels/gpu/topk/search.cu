@@ -3,7 +3,7 @@
 #include "topk/keys.cuh"
 #include "warp.cuh"
 
-constexpr int DIGIT_BITS = 11, DIGITS = 1 << DIGIT_BITS;  // as in radix.py
+constexpr int DIGITS = 1 << DIGIT_BITS;
 
 // A key has a rank of T above PLACE_BITS of position. A search starts as zeros. It is done when at least k
 // keys reach the bound and at most `most`, or when the bound is the k-th key itself.
