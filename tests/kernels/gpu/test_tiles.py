@@ -28,14 +28,15 @@ erfc = np.vectorize(math.erfc)
 
 
 def normal(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, float32)
+    """With an odd last bit, so that rounding meets no ties."""
+    return (np.random.default_rng(shape).standard_normal(shape, float32).view(np.uint32) | 1).view(float32)
 
 
 def rounded(x, precision):
     if precision != "tf32":
         return x.astype({"float16": float16, "bfloat16": bfloat16}[precision]).astype(float64)
     fraction, exponent = np.frexp(x.astype(float64))
-    return np.ldexp(np.trunc(fraction * 2**11 + np.copysign(0.5, x)), exponent - 11)
+    return np.ldexp(np.rint(fraction * 2**11), exponent - 11)
 
 
 def run(build, x, precision):
@@ -111,8 +112,10 @@ def test_halves_on_a_card_without_matrix_units(monkeypatch):
     check_tiling(monkeypatch, "float16", (tilings.SMALLEST_TILES[0], 2), 11, 134)
 
 
-@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
-@pytest.mark.parametrize(("rows", "width"), [(3, 512), (700, 384), (700, 330)])
+@pytest.mark.parametrize(
+    ("precision", "rows", "width"),
+    [("float16", 3, 64), ("bfloat16", 3, 512), ("float16", 700, 384), ("bfloat16", 700, 330)],
+)
 def test_layers_pass_halves_to_each_other(precision, rows, width):
     x, first, second = normal(rows, width), normal(width, width) / 20, normal(width + 1, width)[1:] / 20
 

@@ -42,7 +42,7 @@ def matmul(step: Step, a: Buffer, b: Buffer, *, epilogue: Fusion | None) -> obje
         THIN_FOR_MATRIX_UNITS if tiled and tiles.uses_matrix_units(step, dtype) else THIN
     )
     thin = hint(m) <= most_rows or hint(out.size * k) <= most_products or dtype in INTEGERS
-    if dtype in REALS and is_small(a, b) and a.dtype == b.dtype == out.dtype:
+    if dtype in REALS and is_small(a, b):
         small_matmul(step, a, b, epilogue)
     elif dtype in REALS and thin and fits_int32(out.size, k):
         _by_teams(step, a, _columns_packed(step, b, dtype) if b.constant and single else b, dtype, epilogue)

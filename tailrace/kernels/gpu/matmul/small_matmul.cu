@@ -7,9 +7,10 @@
 // The strides are those of the batch axes, and then the two of a matrix. If LANES is more than 1, it divides
 // the depth and a's rows are contiguous, and likewise for COLUMNS, the width and b.
 template <
-    class T, int RANK, int ROWS, int COLUMNS, int LANES, int SPREAD, int PACKED, int TURNS, class Finish>
+    int RANK, int ROWS, int COLUMNS, int LANES, int SPREAD, int PACKED, int TURNS, class T, class B, class Out,
+    class Finish>
 DEVICE void small_matmul(
-    const T* a, const T* b, T* out, int tiles, int height, Divisor bands, Divisor strips, int depth,
+    const T* a, const B* b, Out* out, int tiles, int height, Divisor bands, Divisor strips, int depth,
     Ints<2 * (RANK - 1)> divisors, Ints<RANK + 2> a_strides, Ints<RANK + 2> b_strides, Finish finish
 ) {
     constexpr int SLICES = ONE_BLOCK ? PACKED : SPREAD, TOGETHER = THREADS / SLICES;
@@ -25,10 +26,10 @@ DEVICE void small_matmul(
         int batch = min(first + own, tiles - 1), column = strips.peel(batch) * COLUMNS;
         int top = bands.peel(batch) * ROWS;
         const T* left = a + axes.offset(int64(batch), a_strides);
-        const T* right = b + axes.offset(int64(batch), b_strides) + column * b_strides[RANK + 1];
+        const B* right = b + axes.offset(int64(batch), b_strides) + column * b_strides[RANK + 1];
         Sums sums[ROWS] = {};
         auto add_terms = [&](int k, auto aligned) {
-            Pack<T, COLUMNS> factors[LANES];
+            Pack<B, COLUMNS> factors[LANES];
 #pragma unroll
             for (int i = 0; i < LANES; i++)
                 factors[i] = load<COLUMNS>(right + (k + i) * b_strides[RANK], aligned);
@@ -59,7 +60,7 @@ DEVICE void small_matmul(
         constexpr int RESULTS = ROWS * TOGETHER * COLUMNS, AT_ONCE = RESULTS >= 2 * THREADS ? 2 : 1;
 #pragma unroll 1
         for (uint32 done = 0; done < RESULTS && threadIdx.x < RESULTS; done += AT_ONCE * THREADS) {
-            T results[AT_ONCE];
+            Out results[AT_ONCE];
             int places[AT_ONCE];
 #pragma unroll
             for (int i = 0; i < AT_ONCE; i++) {
@@ -71,7 +72,7 @@ DEVICE void small_matmul(
                 int batch = min(first + int(tile), tiles - 1), strip = strips.peel(batch);
                 int row = bands.peel(batch) * ROWS + r;
                 int place = ((batch * height + min(row, height - 1)) * int(strips.by) + strip) * COLUMNS + c;
-                results[i] = finish(T(total), place);
+                results[i] = Out(finish(total, place));
                 places[i] = first + tile < tiles && row < height ? place : -1;
             }
 #pragma unroll

@@ -37,9 +37,7 @@ def small_matmul(step: Step, a: Buffer, b: Buffer, epilogue: Fusion | None) -> N
     launch_finished(
         step,
         epilogue,
-        SMALL_MATMUL_CU[
-            "small_matmul", a.dtype, len(left.shape), rows, columns, lanes, spread, packed, turns
-        ],
+        SMALL_MATMUL_CU["small_matmul", len(left.shape), rows, columns, lanes, spread, packed, turns],
         *(a, b, out, tiles, height, divisor(bands), divisor(strips), depth, divisors(left.shape[1:])),
         *(left.strides + a.strides[-2:], right.strides + b.strides[-2:]),
         blocks=ceil_div(tiles * spread, THREADS),

@@ -88,7 +88,7 @@ template <class T, int HEIGHT_, int WIDTH_, int BLOCK_, int COLUMNS_> struct Pla
     template <class Work> DEVICE void multiply(uint32 a, uint32 b, Work meanwhile) {
         meanwhile();
         b += column(0) * sizeof(T);
-#pragma unroll(sizeof(T) == 4 ? 2 : 1)
+#pragma unroll(sizeof(T) == 4 ? 4 : 1)
         for (int pack = 0; pack < LINE_PACKS; pack++) {
             Pack<T, PACK<T>> left[ROWS];
 #pragma unroll
