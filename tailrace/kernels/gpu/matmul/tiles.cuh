@@ -77,6 +77,8 @@ template <class T, int HEIGHT_, int WIDTH_, int BLOCK_, int COLUMNS_> struct Pla
     using Sum = Wide<T>;
     static constexpr int HEIGHT = HEIGHT_, WIDTH = WIDTH_, BLOCK = BLOCK_, COLUMNS = COLUMNS_, RUN = 4;
     static constexpr int ACROSS = WIDTH / COLUMNS, DOWN = BLOCK / ACROSS, ROWS = HEIGHT / DOWN;
+    // Packs of terms in a turn of the loop, which is slower if it outgrows the instruction cache.
+    static constexpr int UNROLLED = sizeof(T) != 4 || ROWS * COLUMNS > 96 ? 1 : ROWS * COLUMNS > 64 ? 2 : 4;
     static_assert(DOWN % LINE_PACKS == 0);
     template <class Index, bool ALIGNED> using Right = Terms<T, Index, WIDTH, BLOCK, ALIGNED>;
     Sum sums[ROWS][COLUMNS];
@@ -88,7 +90,7 @@ template <class T, int HEIGHT_, int WIDTH_, int BLOCK_, int COLUMNS_> struct Pla
     template <class Work> DEVICE void multiply(uint32 a, uint32 b, Work meanwhile) {
         meanwhile();
         b += column(0) * sizeof(T);
-#pragma unroll(sizeof(T) == 4 ? 4 : 1)
+#pragma unroll(UNROLLED)
         for (int pack = 0; pack < LINE_PACKS; pack++) {
             Pack<T, PACK<T>> left[ROWS];
 #pragma unroll

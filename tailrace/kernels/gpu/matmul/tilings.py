@@ -24,6 +24,7 @@ class Tile(NamedTuple):
     resident: int  # blocks on a multiprocessor
     nanoseconds: int  # for a slab
     columns: int = 0  # for each thread. The matrix units have their own way
+    together: int = 1  # blocks that a multiprocessor needs in order to reach that speed
 
     def longest_run(self, stored: DType) -> int:
         return PLAIN_RUN if self.columns else pack_length(stored)
@@ -47,13 +48,15 @@ MATRIX_TILES = (
     Tile(64, 32, 128, 49, 4, 150),
 )
 PLAIN_TILES = (
-    Tile(128, 64, 128, 49, 3, 1500, 8),
-    Tile(64, 128, 128, 49, 3, 1500, 8),
+    Tile(128, 128, 128, 97, 2, 2660, 8, 2),
+    Tile(96, 128, 128, 85, 2, 2060, 8, 2),
+    Tile(128, 64, 128, 49, 3, 1410, 8),
+    Tile(64, 128, 128, 49, 3, 1400, 8),
     Tile(64, 64, 128, 49, 4, 790, 4),
-    Tile(32, 32, 64, 33, 6, 240, 4),
+    Tile(32, 32, 64, 33, 6, 240, 4, 2),
     Tile(128, 16, 128, 37, 4, 600, 4),
 )
-SMALLEST_TILES = (Tile(32, 32, 64, 33, 4, 240, 4),)  # for other dtypes
+SMALLEST_TILES = (Tile(32, 32, 64, 33, 4, 240, 4, 2),)  # for other dtypes
 # Like the times of slabs, these are fitted to an H100.
 SLAB_BYTES, SLAB_NANOSECONDS = 128, 92  # of each row, and what a slab takes besides its arithmetic
 RESULTS_PER_NANOSECOND = 13  # of a multiprocessor, as it finishes a tile
@@ -72,7 +75,7 @@ class Product(NamedTuple):
     def nanoseconds(self, rows: int, tiling: Tiling) -> float:
         (row_bytes, columns, groups), (tile, shares) = self, tiling
         tiles = ceil_div(rows, tile.height) * ceil_div(columns, tile.width) * groups * shares
-        turns = max(ceil_div(tiles, MULTIPROCESSORS), 128 // tile.threads)  # four warps work at once
+        turns = ceil_div(tiles, MULTIPROCESSORS * tile.together) * tile.together
         slabs = ceil_div(row_bytes, SLAB_BYTES * shares) * (turns * tile.nanoseconds + SLAB_NANOSECONDS)
         adding = SHARING_NANOSECONDS + shares * rows * columns * groups / SUMS_PER_NANOSECOND
         return slabs + turns * tile.height * tile.width / RESULTS_PER_NANOSECOND + adding * (shares > 1)
