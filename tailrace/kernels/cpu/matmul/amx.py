@@ -12,17 +12,15 @@ from tailrace.kernels.cpu.llvm import (
     subroutine,
     variable,
     when,
-    where,
 )
 from tailrace.kernels.cpu.llvm.bfloat import SIDE, TileRegisters, tile_registers
+from tailrace.kernels.cpu.matmul.tiles import STREAMS
 from tailrace.registry.dtypes import uint8
 
 WIDTH = 2 * SIDE  # of a panel
 SUMS, LEFT, RIGHT = ((0, 1), (2, 3)), (4, 5), (6, 7)  # the registers
 SLAB = 256  # pairs of a panel, which stay in the first cache while the rows go by
-NEAR_BYTES = 4096  # how far ahead a lone tile prefetches
-LINES = 32
-ONCE = True
+MOST_ROWS = 64  # of a block, so that they and their sums leave the second cache to the weights
 
 
 def place_of(row: Value, pair: Value, depth: Value) -> Value:
@@ -38,21 +36,18 @@ def multiply_tiles(
 
     Tiles overhang the last row and column, so `a` and `c` must have room for that.
     """
-    height = smaller(rows, SIDE)
-    passes = (rows + (WIDTH - 1)) // WIDTH
-    slabs = where(passes > 1, (depth + (SLAB - 1)) // SLAB, 1)
+    height, passes, slabs = smaller(rows, SIDE), (rows + (WIDTH - 1)) // WIDTH, (depth + (SLAB - 1)) // SLAB
     slab = (depth + slabs * SIDE - 1) // (slabs * SIDE) * SIDE
-    # While pass after pass reads the same weights, each prefetches its share of those that come next.
-    share = (SIDE * WIDTH * b.dtype.itemsize // CACHE_LINE + passes - 1) // passes * CACHE_LINE
+    # While pass after pass reads a slab, each prefetches its share of the next, in several streams.
+    pair_bytes = WIDTH * b.dtype.itemsize // STREAMS
+    share = (SIDE * pair_bytes // CACHE_LINE + passes - 1) // passes * CACHE_LINE
     with (
         tile_registers([height] * 6 + [SIDE] * 2) as registers,
         loop(0, columns, WIDTH) as column,
         loop(0, depth, slab) as start,
     ):
         panel, stop = b + column * depth, smaller(start + slab, depth)
-        following = (panel + stop * WIDTH).cast(uint8)
-        near = (panel + start * WIDTH).cast(uint8) + NEAR_BYTES
-        ahead = variable(Pointer.at(where(passes > 1, following.address, near.address), uint8))
+        ahead = variable((panel + stop * WIDTH).cast(uint8))
 
         def sweep(top: Value, tiles: int) -> None:
             sums = {
@@ -63,15 +58,15 @@ def multiply_tiles(
             _begin(registers, sums, c_pitch, start > 0)
             with loop(start, stop, SIDE) as pair:
                 for i in range(tiles):
-                    registers.load(LEFT[i], a + place_of(top + i * SIDE, pair, depth), SIDE, once=ONCE)
+                    registers.load(LEFT[i], a + place_of(top + i * SIDE, pair, depth), SIDE, once=True)
                     for j in range(2):
                         if not i:
                             registers.load(RIGHT[j], panel + pair * WIDTH + j * SIDE, WIDTH)
                         registers.add_product(SUMS[i][j], LEFT[i], RIGHT[j])
-                if LINES:
-                    with loop(0, share, CACHE_LINE) as at:
-                        ahead.get().prefetch(at, locality=2)
-                    ahead.add(share)
+                with loop(0, share, CACHE_LINE) as at:
+                    for stream in range(STREAMS):
+                        ahead.get().prefetch(stream * slab * pair_bytes + at, locality=2)
+                ahead.add(share)
             for tile, place in sums.items():
                 registers.store(tile, place, c_pitch)
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from tailrace.kernels.cpu.llvm import Value, loop, share, smaller
 from tailrace.kernels.cpu.llvm.launch import CYCLES_PER_TASK
+from tailrace.kernels.cpu.matmul import amx
 from tailrace.kernels.cpu.matmul.tiles import MOST_ROWS, Tile
 from tailrace.kernels.cpu.matmul.weights import cycles_per_row
 from tailrace.registry import DType
@@ -76,7 +77,8 @@ def plan_blocks(
     fetch = row_bytes * CYCLES_PER_FETCHED_BYTE
     costs = Costs(cycles_per_row(tile, depth, columns) / max(columns, tile.width), fetch, fetch)
     # Weights in columns have no slabs, so all of the block is read again for each few of them.
-    most_rows = min(MOST_ROWS, (CACHED_BYTES if tile.form == "columns" else BLOCK_BYTES) // row_bytes)
+    room = CACHED_BYTES if tile.form == "columns" else BLOCK_BYTES
+    most_rows = min(amx.MOST_ROWS if tile.form == "amx" else MOST_ROWS, room // row_bytes)
     return cut(threads, shape, (tile.height, tile.width), most_rows, costs)
 
 
