@@ -17,6 +17,8 @@ def planned(op, *arrays, shift=0, constant=False, then=None, precision="float32"
     feeds = {}
 
     def operand(position, x):
+        if isinstance(x, list):
+            return [operand(None, item) for item in x]
         if not isinstance(x, np.ndarray):
             return x
         strides = tuple(stride // x.itemsize for stride in x.strides)

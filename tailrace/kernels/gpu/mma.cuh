@@ -24,12 +24,16 @@ template <class T> DEVICE void mma(float (&sums)[4], const Words<4>& a, uint32 b
     if constexpr (is_same<T, float16>) MMA("m16n8k16.row.col.f32.f16.f16");
     else if constexpr (is_same<T, bfloat16>) MMA("m16n8k16.row.col.f32.bf16.bf16");
     else MMA("m16n8k8.row.col.f32.tf32.tf32");
+    // Without a use right here, the four may leave a loop as one struct, on which NVRTC 13.0 loops for ever.
+#pragma unroll
+    for (int i = 0; i < 4; i++) asm volatile("" : "+f"(sums[i]));
 }
 #undef MMA
 
 DEVICE uint32 to_tf32(float x) {
     uint32 word;
-    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(x));
+    if constexpr (__CUDA_ARCH__ >= 900) asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(word) : "f"(x));  // one instruction
+    else asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(x));
     return word;
 }
 
@@ -55,6 +59,8 @@ template <bool TRANSPOSED = false> DEVICE Words<4> load_matrices(uint32 address)
     else
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                      : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "r"(address) : "memory");
+#pragma unroll
+    for (int i = 0; i < 4; i++) asm volatile("" : "+r"(w[i]));  // as in `mma`
     return w;
 }
 

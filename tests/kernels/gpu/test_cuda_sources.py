@@ -45,6 +45,10 @@ def convolution(x, filter):
     return tr.relu(tr.raw_ops.Conv2D(x, filter, strides=(1, 2, 2, 1), padding="SAME"))
 
 
+def attention(q, k):
+    return tr.matmul(tr.softmax(tr.matmul(q, k, transpose_b=True) / 3), k)
+
+
 def pool(x):
     return tr.raw_ops.MaxPool(x, ksize=(1, 3, 3, 1), strides=(1, 2, 2, 1), padding="SAME")
 
@@ -82,6 +86,8 @@ GRAPHS = {
     ),
     "a convolution": (convolution, of(2, 40, 40, 8), of(3, 3, 8, 32)),
     "a convolution of odd channels": (convolution, of(2, 9, 9, 3), of(3, 3, 3, 6)),
+    "attention": (attention, of(9, 100, 40), of(9, 100, 40)),
+    "attention to long rows of halves": (attention, of(1, 64, dtype="float16"), of(999, 64, dtype="float16")),
     "a pool": (pool, of(2, 40, 40, 8)),
     "suppression": (suppression, of(100, 4), of(100)),
     "a loop in a kernel": (gpu_loops.recurrent, of(5, 8, 64), of(64, 64)),
