@@ -31,14 +31,15 @@ from tailrace.kernels.cpu.moves import (
     move_block,
     mover_for,
     pin_if_short,
+    put,
     streaming,
 )
 from tailrace.kernels.native import Buffer, Step
-from tailrace.registry import kernel
-from tailrace.registry.dtypes import PLAIN, uint8
+from tailrace.registry import DType, kernel
+from tailrace.registry.dtypes import PLAIN, uint8, uint32
 from tailrace.registry.sizes import Size, hint
 
-THIN_BYTES = 8  # up to which both sides of a row are read, so that several rows can be chosen at once
+THIN_UNITS = 8  # bytes or words, up to which both sides of a row are read, so as to choose several at once
 
 
 class SelectJob(NamedTuple):
@@ -66,26 +67,32 @@ def select(step: Step, condition: Buffer, t: Buffer, e: Buffer) -> None:
 
 
 def _code(run: int, streams: bool) -> Any:
-    if type(run) is not Size and run <= THIN_BYTES:
-        return _thin_rows(run=run)
+    for unit in (uint32, uint8) if type(run) is not Size else ():
+        if run % unit.itemsize == 0 and run <= THIN_UNITS * unit.itemsize:
+            return _thin_rows(unit=unit, count=run // unit.itemsize, streams=streams)
     if hint(run) < BLOCK_BYTES:
         return _short_rows(mover=mover_for(run, streams), prefetches=hint(run) >= CACHE_LINE)
     return _long_rows(streams=streams)
 
 
 @jit
-def _thin_rows(job: SelectJob, *, run: int) -> None:
-    """A vector of conditions is spread over `run` vectors of data."""
-    width = SHUFFLE_BYTES
+def _thin_rows(job: SelectJob, *, unit: DType, count: int, streams: bool) -> None:
+    """A row is `count` units, and a vector of conditions is spread over `count` vectors of data."""
+    width, run = SHUFFLE_BYTES, count * unit.itemsize
+    t, e, out = (x.cast(unit) for x in (job.t, job.e, job.out))
     start, stop = share(job.rows, width)
     whole = stop - (stop - start) % width
     with loop(start, whole, width) as row:
-        conditions = job.condition.cast(uint8).load(row, width)
-        for skip in range(0, width * run, width):
-            mask, at = conditions.shuffle((skip + lane) // run for lane in range(width)), row * run + skip
-            job.out.store(at, where(mask == 0, job.e.load(at, width), job.t.load(at, width)))
+        conditions = job.condition.cast(uint8).load(row, width).astype(unit)
+        for skip in range(0, width * count, width):
+            mask, at = conditions.shuffle((skip + lane) // count for lane in range(width)), row * count + skip
+            for side in (t, e) if streams else ():
+                side.prefetch(at + AHEAD_BYTES // unit.itemsize)
+            put(out + at, where(mask == 0, e.load(at, width), t.load(at, width)), streams)
     with loop(whole, stop) as row:
         copy_bytes(job.out + row * run, job.chosen(row), run)
+    if streams:
+        fence()
 
 
 @jit

@@ -137,6 +137,8 @@ def test_a_loop_moves_its_last_row(run):
     st.sampled_from([1, 2, 7, 16, 300]), st.sampled_from([*SIZES, 2047, 2048, 2049]), st.sampled_from(GUARDS)
 )
 @example(STREAM_BYTES // 96 + 1, 96, "after")
+@example(STREAM_BYTES // 12 + 1, 12, "after")
+@example(300, 32, "after")
 def test_select_rows(rows, width, guard):
     t, step = noise((rows, width), "uint8"), Harness(3, guard)
     condition = noise((rows,), "uint8") < 50
