@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 import tailrace as tr
-from tests.support import gpu_loops
+from tests.support import cells, gpu_loops
 
 SHORT = 0, 1, 2, 3, 4, 5, 9, 16, 17, 24, 31, 32, 33, 64, 67, 127, 128
 LONG = 2, 600, 1023, 1024, 1025, 2047, 2049, 3000, 4097, 8191, 9001, 16383, 40_001, 65_535, 300_001, 524_287
@@ -116,6 +116,7 @@ SWEEPS = {
     "pools": Sweep(pooled, images(8), IMAGES),
     "suppression": Sweep(suppressed, lambda n: [shuffled(n, 4), shuffled(n)], (*SHORT, 1500)),
     "a loop in a kernel": Sweep(gpu_loops.recurrent, lambda n: [small(n + 1, n, 16), small(16, 16) / 8]),
+    "a recurrent cell": Sweep(cells.lstm, lambda n: [small(n + 1, n, 6)]),
     "a loop in a graph": Sweep(
         gpu_loops.recurrent, lambda n: [small(3, n, 400), small(400, 400) / 8], (1, 130, 131, 255, 130)
     ),

@@ -159,11 +159,11 @@ class Group:
             if node.op == "_ReduceRows":
                 terms.append(Term(node.attrs["kind"], dtype, operands))
             else:
-                terms.append(Term(node.op, dtype, operands, _without_text(node.attrs) if node.attrs else ()))
+                terms.append(Term(node.op, dtype, operands, without_text(node.attrs) if node.attrs else ()))
         outputs = tuple([as_dtype(made[x.node], x.stored) for x in self.outputs])
         return Formula(tuple(terms), outputs), inputs, made
 
 
-def _without_text(attrs: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
+def without_text(attrs: dict[str, Any]) -> tuple[tuple[str, Any], ...]:
     """A message travels in a Fault. It must neither reach generated code nor tell two formulas apart."""
     return tuple((name, "" if isinstance(value, str) else value) for name, value in attrs.items())

@@ -20,7 +20,16 @@ from tailrace.registry.ops import OPS
 from tailrace.registry.sizes import hint, is_backed, symbols_in
 
 LIGHT_BYTES = 512 << 10  # that the host gets through in about the time of a round trip to the card
-HEAVY = ("_MatMul", "_MatMulTopK", "_Attention", "_CachedAttention", "_Conv", "_DepthwiseConv", "_Pool")
+HEAVY = (
+    "_MatMul",
+    "_MatMulTopK",
+    "_Attention",
+    "_CachedAttention",
+    "_Conv",
+    "_DepthwiseConv",
+    "_Pool",
+    "_RowLoop",
+)
 PARTIAL = ("_Take", "_Put", "_Append")  # they touch a part of their first input, so it stays where it is
 
 

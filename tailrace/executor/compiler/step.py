@@ -11,7 +11,7 @@ import numpy as np
 
 from tailrace.executor.constants import Constant, Constants
 from tailrace.graph.node import Node
-from tailrace.kernels.native import Buffer, Device, Fault, Item, Launch, Message, Reserve, Storage
+from tailrace.kernels.native import Buffer, Device, Fault, Item, Launch, Loop, Message, Reserve, Storage
 from tailrace.registry import DType
 from tailrace.registry.sizes import Int, Size, indicator, provably, same, sym_min
 
@@ -60,6 +60,12 @@ class Recorder:
                 with self.unless_zero(size):
                     yield answer
         self._chosen = outer
+
+    @contextlib.contextmanager
+    def repeat_while(self, flag: Buffer) -> Iterator[None]:
+        start = len(self.items)
+        yield
+        self.items[start:] = [Loop(self.items[start:], flag, [], self.source.name)]
 
     def reserve(self, storage: Storage, nbytes: Int) -> None:
         if not same(nbytes, storage.nbytes):

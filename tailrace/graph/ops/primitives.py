@@ -154,6 +154,12 @@ def _cached_attention(
     return _attention(q, k, v, operands, scores=scores, weights=weights, query_axis=query_axis)
 
 
+@op("_RowLoop", types="*T", outputs=("*results",))
+def _row_loop(operands: Specs, *, steps: int, cell: Any, results: Any) -> Specs:
+    """A recurrent loop: see kernels/native/cell.py. `results` has the dtype and the shape of each."""
+    return [Spec(*result) for result in results]
+
+
 # The windowed ops take [batch, depth, height, width, channels]; a 2-D op has a depth of 1. `before` is
 # the padding in front of each of the three spatial axes, and `size` is the output's extent along them.
 

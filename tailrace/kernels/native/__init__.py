@@ -72,6 +72,9 @@ class Step(Protocol):
     def either(self, condition: Any) -> Iterator[bool]:
         """Each answer that a comparison of sizes may have. A run makes only the launches for its own."""
 
+    def repeat_while(self, flag: Buffer) -> AbstractContextManager[None]:
+        """The launches inside run until they leave this bool false. A timeout can end them in between."""
+
     def dense(self, x: Buffer) -> Buffer:
         """x if it is contiguous, or else a scratch copy."""
 

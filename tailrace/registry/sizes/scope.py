@@ -120,6 +120,9 @@ class Symbols:
     def knows(self, claim: Condition) -> bool:
         return any(_implies(known, claim) for known in self.assumed) or self.proves(claim)
 
+    def follows(self, claim: Condition, premise: Condition | bool) -> bool:
+        return self.knows(claim) or (isinstance(premise, Condition) and _implies(premise, claim))
+
     def proves(self, condition: Condition) -> bool:
         size, low, high, inside = condition
         if not inside:

@@ -11,7 +11,7 @@ import tailrace as tr
 from tailrace.kernels import gpu
 from tailrace.kernels.gpu.runtime.tasks import Conditional
 from tailrace.registry.dtypes import bfloat16
-from tests.support import gpu_loops
+from tests.support import cells, gpu_loops
 from tests.support.gpu_formulas import whole_table
 from tests.support.gpu_harness import AbsentGpu
 from tests.support.gpu_sweeps import SWEEPS
@@ -91,6 +91,8 @@ GRAPHS = {
     "a pool": (pool, of(2, 40, 40, 8)),
     "suppression": (suppression, of(100, 4), of(100)),
     "a loop in a kernel": (gpu_loops.recurrent, of(5, 8, 64), of(64, 64)),
+    "a cell in a block": (cells.gru, of(5, 3, 6)),
+    "a cell in a cluster": (lambda x: cells.lstm(x, 128), of(5, 3, 6)),
     "a loop in a graph": (gpu_loops.stepping, of(100000, dtype="int64"), LIMIT),
 }
 

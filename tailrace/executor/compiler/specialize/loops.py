@@ -8,6 +8,7 @@ from typing import Any
 
 from tailrace.executor.compiler.ir import PlanBlock, PlanTensor
 from tailrace.executor.compiler.specialize import lists
+from tailrace.executor.compiler.specialize.cells import as_row_loop
 from tailrace.executor.compiler.specialize.counters import limits, name_counter, step_of
 from tailrace.executor.compiler.specialize.joins import (
     Axis,
@@ -140,7 +141,7 @@ class Loop:
         firsts, sizes = self._taken_apart({i: x.first for i, x in (self.tensors | self.lists).items()})
         made = plan.node("While", firsts, {"blocks": (condition, body), "sizes": sizes}, _specs(body.params))
         made.defines = [*self.symbols, *[symbol for i in self.lists for symbol in self.joins[i].symbols]]
-        lasts = plan.keep(made)
+        lasts = as_row_loop(plan, made) or plan.keep(made)
         if results is None:
             raise Unreachable
         return self._put_together(lasts)

@@ -27,6 +27,7 @@ A parameter that is annotated with a NamedTuple takes an argument for each field
 
 `tasks=n` runs the kernel n times, on any threads and in any order. It reads `task()`, `task_count()`
 and `worker()`, which is below `min(tasks, device.threads)` and differs between tasks that overlap.
+`cycles=n` tells the replay loop of work that far outlasts a pass over the buffers.
 
 Values (values.py) are scalars or vectors of any real dtype or bool, with NumPy's operators. Operands
 must agree in dtype; a Python number adopts the other's, and a scalar is repeated to meet a vector.

@@ -152,7 +152,7 @@ class Table:
             pool = spread_arguments(self._threads)
             address = spread().address(("int",) * (len(pool) + 1) + ("code",))
             words = [len(pool) + 6, address, *pool, tasks, *words]
-        self._weight += LEAST_WEIGHT
+        self._weight += LEAST_WEIGHT + launch.options.get("cycles", 0)
         opcode = LAUNCH if same(tasks, 1) else SPREAD
         self._emit(opcode, *words, weight=self._weight - before, unless_zero=launch.unless_zero)
 

@@ -108,11 +108,12 @@ class Writer:
             arguments[first:] = [f"{functor.name}{{{', '.join(arguments[first:])}}}"]
         return f"{code}({', '.join(arguments)});"
 
-    def text(self, name: str, bounds: str, body: Iterable[str]) -> str:
+    def text(self, name: str, bounds: str, body: Iterable[str], cluster: int = 1) -> str:
         lines = [
             *(f'#include "{file}"' for file in self.files),
             *self.definitions,
             f'extern "C" __global__ void __launch_bounds__({bounds})',
+            *[f"__cluster_dims__({cluster}, 1, 1)"] * (cluster > 1),
             f"{name}(const Ints<{len(self.words) + 1}> words) {{",
             "    Frame* frame = global_pointer<Frame>(words[0]);",
             "    follow_previous_kernel();",
@@ -127,7 +128,7 @@ def entry_of(launch: Launch, indirect: bool = False) -> Entry:
     blocks, threads = _three(options.get("blocks", 1)), _three(options.get("threads", THREADS))
     bounds = str(math.prod(threads)) + (f", {options['resident']}" if "resident" in options else "")
     name = f"tailrace_{launch.code.function}"
-    text = writer.text(name, bounds, [writer.call(launch)])
+    text = writer.text(name, bounds, [writer.call(launch)], options.get("cluster", 1))
     shared, early = options.get("shared", 0), options.get("early", True)
     return Entry(name, text, tuple(writer.words), blocks, threads, shared, early, launch.unless_zero)
 
