@@ -55,6 +55,8 @@ def explain(function: Function, arrays: Sequence[Array]) -> str:
 def describe(made: Draft, item: Any) -> tuple[str, str]:
     """The name of the graph's node behind an item, and what the item does."""
     unit = made.emitted.units.get(item)
+    if isinstance(item, Loop):  # by which a kernel repeats its launch
+        return describe(made, item.condition[0])
     if isinstance(item, Launch):
         where = " on the host" * (item.device is not made.env.device)
         if unit is None or (unit.node and not unit.node.facts):

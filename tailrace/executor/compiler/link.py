@@ -130,7 +130,8 @@ class _Linker:
                 continue
             for item in stretch:
                 runs = [self._on_gpu([item]) if on_gpu else self._on_host(item)]
-                timed = self._wrap and not isinstance(item, Loop | Branch | Reserve | Read | Assign)
+                own_loop = on_gpu and isinstance(item, Loop)  # a kernel's, since the host steers the graph's
+                timed = own_loop or not isinstance(item, Loop | Branch | Reserve | Read | Assign)
                 linked += self._wrap(item, runs) if self._wrap and timed else runs
         return linked
 

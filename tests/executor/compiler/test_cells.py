@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tailrace as tr
+from tailrace.executor.profile import profile
 from tests.support import cells
 from tests.support.cells import blank, weights
 
@@ -176,6 +177,14 @@ def test_a_timeout_ends_a_long_loop(device):
     session.warm_up(out, feeds)
     with pytest.raises(tr.Timeout):
         session.run(out, feeds, timeout=0.05)
+
+
+def test_a_profile_has_a_loop_of_unknown_length(device):
+    with tr.Graph() as graph:
+        out = of_counted_length(x := tr.placeholder("float32", [9, 3, 6]))
+    assert any(
+        "row_loop" in event.work for event in profile(tr.Session(graph, device), out, {x: sequence(9, 3)})
+    )
 
 
 def test_a_step_beyond_the_input_is_an_error(device):

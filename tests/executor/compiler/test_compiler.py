@@ -177,7 +177,8 @@ def test_counters_that_go_alike_are_one(first, step, counters):
 
 
 def recurrence(x, w):
-    return tr.scan(lambda h, step: tr.tanh(h @ tr.exp(w) + step), x, tr.zeros_like(x[0]))
+    """Its rows change places, so it stays a loop."""
+    return tr.scan(lambda h, step: tr.tanh(h[::-1] @ tr.exp(w) + step), x, tr.zeros_like(x[0]))
 
 
 def test_a_loop_is_native_and_its_invariants_leave_it():
