@@ -21,6 +21,7 @@ from tailrace.kernels.cpu.windows import depthwise, pool
 from tailrace.kernels.native.formula import Formula, Fusion, Term
 from tailrace.registry.dtypes import bfloat16, float16, float32, float64, int8, int32, uint8
 from tests.support.native_harness import GUARDS, Harness, quick, views
+from tests.support.products import LARGE_PRODUCTS
 
 # Operands are small integers, so that every order of adding gives the same sum.
 dtypes = st.sampled_from([float32] * 5 + [float64, float16, bfloat16])
@@ -65,17 +66,6 @@ def test_products_of_views(data, dtype, constant, threads, guard):
     m, k, n = (data.draw(st.sampled_from([1, 2, 3, 7, 8, 13, 16, 33, 70])) for _ in range(3))
     a, b = (data.draw(integer_views((*batch, *shape), dtype)) for shape in ((m, k), (k, n)))
     check(matmul, product(a, b), a, b, threads=threads, guard=guard, constant=constant)
-
-
-LARGE_PRODUCTS = {
-    "many blocks of rows": (700, 40, 50),
-    "many slabs, and a last panel that is not full": (20, 1100, 75),
-    "columns in several turns": (140, 9, 1000),
-    "a decoder's step": (2, 300, 2000),
-    "worth packing in each run": (150, 301, 250),
-    "one column": (500, 600, 1),
-    "few rows by a matrix beyond the cache": (3, 601, 901),
-}
 
 
 @pytest.mark.parametrize("form", ["packed", "rows", "transposed"])

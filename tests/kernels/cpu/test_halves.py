@@ -23,6 +23,7 @@ from tailrace.registry.dtypes import bfloat16, float16, float32, float64
 from tests.support.bfloat_units import UNITS, multiplying_by
 from tests.support.forks import holds_in_a_child, needs_fork
 from tests.support.native_harness import GUARDS, Harness
+from tests.support.products import LARGE_PRODUCTS
 
 
 @pytest.fixture(params=["float16", *UNITS])
@@ -51,18 +52,13 @@ def assert_sums(got, want):
     assert_allclose(got, want, rtol=0, atol=4e-6 * abs(want[np.isfinite(want)]).max())
 
 
-PRODUCTS = {
+PRODUCTS = LARGE_PRODUCTS | {
     "one of each": (1, 1, 1),
     "one whole tile": (16, 32, 32),
     "just beyond two": (33, 33, 33),
     "a tile and a row": (17, 63, 17),
     "few enough rows to widen in place": (11, 70, 40),
-    "many blocks of rows": (300, 40, 50),
-    "many slabs": (40, 1101, 75),
-    "columns in several turns": (140, 17, 700),
-    "a decoder's step": (2, 300, 2000),
-    "worth packing in each run": (150, 301, 250),
-    "one column": (50, 601, 1),
+    "slabs of odd depth, for several tiles": (40, 1101, 75),
 }
 
 

@@ -3,6 +3,7 @@
     matmul.py, convolution.py, winograd.py     the kernels; patches.py has Winograd's arithmetic
     blocks.py                                  from a block's rows to its epilogue
     tiles.py, amx.py                           sums in registers, swept over a block in the cache
+    operands.py, slabs.py                      what they read, and in which pieces
     weights.py, packing.py                     the right-hand matrix, and the tile that suits it
     grid.py                                    blocks, dealt to threads
 

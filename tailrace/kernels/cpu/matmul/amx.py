@@ -14,7 +14,7 @@ from tailrace.kernels.cpu.llvm import (
     when,
 )
 from tailrace.kernels.cpu.llvm.bfloat import SIDE, TileRegisters, tile_registers
-from tailrace.kernels.cpu.matmul.tiles import STREAMS
+from tailrace.kernels.cpu.matmul.operands import STREAMS
 from tailrace.registry.dtypes import uint8
 
 WIDTH = 2 * SIDE  # of a panel

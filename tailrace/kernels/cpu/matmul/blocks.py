@@ -25,7 +25,8 @@ from tailrace.kernels.cpu.llvm import (
 from tailrace.kernels.cpu.llvm.bfloat import SIDE, narrowed
 from tailrace.kernels.cpu.matmul import amx
 from tailrace.kernels.cpu.matmul.grid import Grid
-from tailrace.kernels.cpu.matmul.tiles import Columns, Rows, Tile, multiply
+from tailrace.kernels.cpu.matmul.operands import Columns, Rows, Tile
+from tailrace.kernels.cpu.matmul.tiles import multiply
 from tailrace.kernels.native import Buffer, Step
 from tailrace.kernels.native.formula import Formula, Fusion, Term, cast
 from tailrace.registry import DType

@@ -32,7 +32,7 @@ from tailrace.kernels.cpu.llvm import (
 from tailrace.kernels.cpu.matmul import winograd
 from tailrace.kernels.cpu.matmul.blocks import Room, compute_block, ending, room_for
 from tailrace.kernels.cpu.matmul.grid import Grid, plan_blocks
-from tailrace.kernels.cpu.matmul.tiles import MOST_ROWS, Columns, Rows, Tile
+from tailrace.kernels.cpu.matmul.operands import MOST_ROWS, Columns, Rows, Tile
 from tailrace.kernels.cpu.matmul.weights import arrange, half_of, pairs_form
 from tailrace.kernels.native import Buffer, Step
 from tailrace.kernels.native.formula import Fusion

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tailrace.kernels.cpu.llvm import Value, loop, share, smaller
 from tailrace.kernels.cpu.llvm.launch import CYCLES_PER_TASK
 from tailrace.kernels.cpu.matmul import amx
-from tailrace.kernels.cpu.matmul.tiles import MOST_ROWS, Tile
+from tailrace.kernels.cpu.matmul.operands import MOST_ROWS, Tile
 from tailrace.kernels.cpu.matmul.weights import cycles_per_row
 from tailrace.registry import DType
 from tailrace.registry.dtypes import bfloat16, widened

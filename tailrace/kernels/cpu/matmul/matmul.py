@@ -11,7 +11,7 @@ from tailrace.kernels.cpu.geometry import with_dense_rows
 from tailrace.kernels.cpu.llvm import Callback, Pointer, Value, jit, loop, stack, variable, workers_for
 from tailrace.kernels.cpu.matmul.blocks import Room, compute_block, ending, room_for
 from tailrace.kernels.cpu.matmul.grid import Grid, plan_blocks
-from tailrace.kernels.cpu.matmul.tiles import MOST_ROWS, Columns, Rows, Tile
+from tailrace.kernels.cpu.matmul.operands import MOST_ROWS, Columns, Rows, Tile
 from tailrace.kernels.cpu.matmul.weights import Weights, arrange, half_of
 from tailrace.kernels.native import Buffer, Step
 from tailrace.kernels.native.formula import Fusion

@@ -27,7 +27,7 @@ from tailrace.kernels.cpu.llvm import (
     where,
 )
 from tailrace.kernels.cpu.llvm.bfloat import SIDE
-from tailrace.kernels.cpu.matmul.tiles import STREAMS, Tile
+from tailrace.kernels.cpu.matmul.operands import STREAMS, Tile
 from tailrace.kernels.cpu.runtime.blocks import aligned
 from tailrace.kernels.native import ALIGNMENT, Buffer, Device, Launch, Step, Storage
 from tailrace.registry import DType, Ints

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from tailrace.kernels.cpu.geometry import with_dense_rows
 from tailrace.kernels.cpu.llvm import REGISTERS, bfloat, lanes
+from tailrace.kernels.cpu.matmul.operands import MOST_ROWS, Tile
 from tailrace.kernels.cpu.matmul.packing import (
     pack_columns,
     pack_panels,
@@ -17,7 +18,6 @@ from tailrace.kernels.cpu.matmul.packing import (
     panels_shape,
     seems_narrow,
 )
-from tailrace.kernels.cpu.matmul.tiles import MOST_ROWS, Tile
 from tailrace.kernels.native import Buffer, Step
 from tailrace.kernels.native.precision import operand_dtype
 from tailrace.registry import DType, Ints

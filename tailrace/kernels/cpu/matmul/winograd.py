@@ -40,9 +40,10 @@ from tailrace.kernels.cpu.llvm import (
 )
 from tailrace.kernels.cpu.matmul.blocks import ending, skewed
 from tailrace.kernels.cpu.matmul.grid import Costs, Grid, cut
+from tailrace.kernels.cpu.matmul.operands import MOST_ROWS, Columns, Rows, Tile
 from tailrace.kernels.cpu.matmul.packing import pack_panels
 from tailrace.kernels.cpu.matmul.patches import POINTS, Patch, Plane, clears, collect, spread, transform
-from tailrace.kernels.cpu.matmul.tiles import MOST_ROWS, Columns, Rows, Tile, multiply
+from tailrace.kernels.cpu.matmul.tiles import multiply
 from tailrace.kernels.cpu.matmul.weights import Weights, cycles_per_row, panel_tile
 from tailrace.kernels.native import Buffer, Step
 from tailrace.kernels.native.formula import Fusion
