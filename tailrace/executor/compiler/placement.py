@@ -2,7 +2,7 @@
 
 Where a node reads a tensor from another home, a _Transfer goes between. In a CPU session the host is the
 device. Beside a GPU it takes the strings, and the light work around sizes that come from data, since each of
-those would make it wait for the card.
+those would make it wait for the card. For the same reason it takes all of a light loop that it has to steer.
 """
 
 from __future__ import annotations
@@ -38,6 +38,7 @@ class Placement:
         """If `steered`, the host steers every loop and branch, so that it can time what is inside."""
         self.device, self.host, self.root, self._steered = env.device, env.host, root, steered
         self._transfers: dict[tuple[PlanTensor, Any], PlanTensor] = {}
+        self._in_light_loop = False
         self._block(root)
         root.results = [self._at(x, self._result_home(x)) for x in root.results]
 
@@ -76,10 +77,10 @@ class Placement:
             return None
         if self.device is self.host or not node.facts or node.facts.host_only:
             return self.host
-        if node.op in PARTIAL and node.inputs[0].base.home:
+        if node.op in PARTIAL and node.inputs[0].base.home and not self._in_light_loop:
             return node.inputs[0].base.home
         homes = {x.base.home for x in node.inputs}
-        follows = self.host in homes and self.device not in homes
+        follows = self._in_light_loop or (self.host in homes and self.device not in homes)
         if node.op in HEAVY or not (follows or node.unbacked) or not self._is_light(node):
             return self.device
         self.host.enable_native()
@@ -92,11 +93,16 @@ class Placement:
         specs = [*node.specs, *[x.spec for x in node.inputs if x.base.node.op != "Const"]]
         return all(hint(spec.nbytes) <= LIGHT_BYTES for spec in specs)
 
+    def _is_light_loop(self, loop: PlanNode) -> bool:
+        nodes: list[Any] = [node for block in loop.blocks for node in block.walk() if node.op != "_View"]
+        made = sum(hint(spec.nbytes) for node in nodes if node.op not in PARTIAL for spec in node.specs)
+        return made <= LIGHT_BYTES and all(x.op not in HEAVY and self._is_light(x) for x in [loop, *nodes])
+
     def _variable_home(self, spec: Spec, hosted: bool, heavy: bool, before: Any) -> Device | None:
         """Inside a loop, one that changes size stays where it was `before`, or it would move each time."""
         if not fits_buffer(spec):
             return None
-        if spec.dtype == string:
+        if spec.dtype == string or self._in_light_loop:
             return self.host
         base = None if before is None else before.base
         if base is not None and base.node.block.depth and base.home and not is_backed(spec.shape):
@@ -119,12 +125,15 @@ class Placement:
     def _loop(self, node: PlanNode) -> None:
         (condition, body), hosted = node.blocks, self.device is not self.host and self._needs_host(node)
         heavy = hosted and any(inner.op in HEAVY for inner in body.walk())
+        outer = self._in_light_loop
+        self._in_light_loop = outer or (hosted and self._is_light_loop(node))
         for first, *names in zip(node.inputs, node.outputs, condition.params, body.params):
             for x in names:
                 x.home = self._variable_home(x.spec, hosted, heavy, first)
         node.inputs = tuple([self._at(first, x.home) for first, x in zip(node.inputs, node.outputs)])
         self._block(condition)
         self._block(body)
+        self._in_light_loop = outer
         body.results = [self._at(result, x.home) for result, x in zip(body.results, node.outputs)]
         (flag,) = condition.results
         node.home = self.host if flag.base.home is self.host else self._steering(node)

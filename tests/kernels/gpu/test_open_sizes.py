@@ -82,3 +82,11 @@ def test_only_sizes_that_return_get_a_graph_and_the_stalest_is_dropped(monkeypat
     assert graphs_after(*[1001, 1002] * 5) == 2
     assert graphs_after(1003, 1001, 1004, 1001) == 2
     assert graphs_after(*[1002] * 5) == 3
+
+
+def test_a_light_loop_that_needs_the_host_stays_there():
+    with tr.Graph() as graph:
+        x = tr.placeholder("float32", [4, 50])
+        sums = tr.map_fn(lambda row: tr.reduce_sum(tr.boolean_mask(row, row > 1)), tr.exp(x))
+    plan = AbsentGpu().session(graph).explain(sums, {x: np.zeros((4, 50))})
+    assert "loop, native" in plan and plan.count("from the gpu") == 1
