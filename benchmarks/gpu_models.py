@@ -45,7 +45,7 @@ SHAPES: dict[str, list[Shape]] = {
 }
 # These run at every precision, and the others at one.
 AT_EVERY_PRECISION, ONLY_PRECISION = ("minilm", "resnet50"), {"retrieval": "tf32"}
-NEW_TOKENS, BEAMS = 24, 4  # as exported
+TORCH_MODELS = "distilgpt2_beam", "resnet50", "minilm"
 # Of the difference's norm, over the result's.
 TOLERANCE = {"float32": 1e-4, "tf32": 2e-2, "float16": 2e-2, "bfloat16": 5e-2}
 LEAST_COSINE = 0.999  # of each of minilm's vectors
@@ -106,59 +106,11 @@ def prepare_tailrace(job: Job, args: argparse.Namespace) -> Iterator[Prepared]:
             yield Prepared({job.side: call}, [x.get()[rows] for x in call()])
 
 
-def torch_gpt2(torch: Any, transformers: Any, dtype: Any) -> Callable[..., Any]:
-    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_layer=6)).to("cuda", dtype).eval()
-
-    def generate(input_ids: Any, attention_mask: Any) -> Any:
-        beams = {"num_beams": BEAMS, "num_return_sequences": BEAMS, "pad_token_id": 50256}
-        sequences = model.generate(
-            input_ids.long(), attention_mask=attention_mask.long(), max_new_tokens=NEW_TOKENS, **beams
-        )
-        assert sequences.shape[1] == input_ids.shape[1] + NEW_TOKENS, "it stopped early"
-        return sequences
-
-    return generate
-
-
-def torch_resnet(torch: Any, transformers: Any, dtype: Any) -> Callable[..., Any]:
-    exact = dtype == torch.float32 and not torch.backends.cudnn.allow_tf32
-    layout = torch.contiguous_format if exact else torch.channels_last
-    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
-    model = model.to("cuda", dtype, memory_format=layout).eval()
-    mean, spread = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).cuda()
-
-    def classify(image: Any) -> Any:
-        pixels = ((image / 255 - mean) / spread).to(dtype).permute(0, 3, 1, 2)
-        logits = model(pixels.contiguous(memory_format=layout)).logits
-        return logits, logits.softmax(-1).topk(5)
-
-    return classify
-
-
-def torch_minilm(torch: Any, transformers: Any, dtype: Any) -> Callable[..., Any]:
-    config = transformers.BertConfig(
-        hidden_size=384, num_hidden_layers=6, intermediate_size=1536, attn_implementation="sdpa"
-    )
-    model = transformers.BertModel(config).to("cuda", dtype).eval()
-
-    def encode(attention_mask: Any, **ids: Any) -> Any:
-        # A mask that is already 4-D is used as it is, with no look at it from the host.
-        return model(attention_mask=attention_mask[:, None, None, :].bool(), return_dict=False, **ids)
-
-    return encode
-
-
-TORCH_MODELS = {"distilgpt2_beam": torch_gpt2, "resnet50": torch_resnet, "minilm": torch_minilm}
-
-
 def prepare_torch(job: Job, args: argparse.Namespace) -> Iterator[Prepared]:
     import torch
-    import transformers
+    import torch_models
 
-    torch.set_grad_enabled(False)
-    torch.backends.cudnn.benchmark = True
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = job.precision == "tf32"
-    model = TORCH_MODELS[job.name](torch, transformers, getattr(torch, job.precision, torch.float32))
+    model = torch_models.build(job.name, job.precision)
     compiled = job.side == "torch.compile"
     model = torch.compile(model, dynamic=False) if compiled else model
     for shape in SHAPES[job.name]:
@@ -224,14 +176,12 @@ def accuracy(job: Job, results: list[np.ndarray], expected: list[np.ndarray]) ->
     pairs = list(zip(results, expected, strict=True))
     error = max(np.linalg.norm(x - y) / np.linalg.norm(y) for x, y in pairs if y.dtype.kind == "f")
     exact = all(np.array_equal(x, y) for x, y in pairs if y.dtype.kind != "f")
-    words, right = (
-        f"error {error:.0e}",
-        error <= TOLERANCE[job.precision] and (exact or job.precision != "float32"),
-    )
+    words, right = f"error {error:.0e}", bool(error <= TOLERANCE[job.precision])
+    right &= exact or job.precision != "float32"
     got, want = (x.astype(np.float64) for x in pairs[0])
     if job.name == "minilm":
         cosine = np.min(np.sum(got * want, -1) / np.linalg.norm(got, axis=-1) / np.linalg.norm(want, axis=-1))
-        return f"{words}, cosine {cosine:.6f}", right and cosine >= LEAST_COSINE
+        return f"{words}, cosine {cosine:.6f}", right and bool(cosine >= LEAST_COSINE)
     if job.name == "resnet50":
         kept = np.array_equal(got.argmax(-1), want.argmax(-1))
         return f"{words}, top class {'kept' if kept else 'lost'}", right and kept
@@ -277,7 +227,7 @@ def measure(pipes: dict[Job, Any], results: dict[Job, list[Any]]) -> dict[str, d
                     checked = (
                         accuracy(job, results[job][i], expected[i]) if expected else ("unchecked", False)
                     )
-                    row["accuracy"], row["right"] = checked[0], bool(checked[1])
+                    row["accuracy"], row["right"] = checked
     return table
 
 
