@@ -33,7 +33,7 @@ SHARE = 4  # chunks of a row for each thread, once there are enough of them to k
 SHORT_SHARE = 16  # up to this many, splitting a row saves less than its further launches cost
 LONG_SHARE = 512  # beyond this many, a thread's running sum loses too many bits
 LEAST_RUN = 8  # elements. A chunk is cut down to no fewer in order to stay within its row
-HELD_ELEMENTS = 24  # of a row, in the registers of each thread
+HELD_WORDS = 64  # of a row's inputs, in the registers of each thread
 MAX_PARTS = 1024
 # A row whose width comes from data may be far longer than is typical. It then gets code for a long row.
 LONG_ROW, FAR_LONGER = 1 << 22, 1 << 14
@@ -84,12 +84,12 @@ def _launch_rows(step: Step, fusion: Fusion, buffers: Sequence[Buffer], typical_
     *outer, width = buffers[0].shape
     rows = math.prod(outer)
     lanes, group, apart = _share_rows(buffers[: len(fusion.inputs)], hint(rows), width, typical_width)
-    group, held = _held_row(width, lanes) or (group, 0) if apart == 1 and lanes > 1 else (group, 0)
+    group, held = (lanes > 1 and _held_row(fusion, width, lanes)) or (group, 0)
     tiles = ceil_div(rows * group, THREADS)
     parts = _parts(hint(tiles), typical_width // (lanes * group))
 
     writer = FunctorWriter(fusion, [Operand(x, row_access(x, lanes)) for x in buffers])
-    functor, passes = writer.for_rows()
+    functor, passes = writer.for_rows(held > 0)
     index = _index_type(buffers, width + parts * group * lanes)
     code = FUSION_CU["map_rows", index, len(buffers[0].shape), lanes, group, apart, parts > 1, held]
     code = code._replace(functor=functor)
@@ -129,10 +129,11 @@ def _share_rows(inputs: Sequence[Buffer], rows: int, width: Int, typical_width: 
     return lanes, min(THREADS, group), 1
 
 
-def _held_row(width: Int, lanes: int) -> tuple[int, int] | None:
+def _held_row(fusion: Fusion, width: Int, lanes: int) -> tuple[int, int] | None:
     """The fewest threads that can share a row evenly and keep it in registers, and the chunks of each."""
+    words = sum(ceil_div(lanes * x.dtype.itemsize, 4) for x in fusion.inputs if not same(x.strides[-1], 0))
     for group in (WARP, 2 * WARP, 4 * WARP, THREADS):
-        for held in range(1, HELD_ELEMENTS // lanes + 1):
+        for held in range(1, min(SHARE, HELD_WORDS // max(words, 1)) + 1):
             if same(width, group * held * lanes):
                 return group, held
     return None

@@ -55,6 +55,8 @@ def row_access(x: Buffer, lanes: int) -> str:
 class FunctorWriter:
     """`operands` are the fusion's inputs and then its outputs, with their axes merged."""
 
+    held = False  # a row's inputs are loaded once, into registers
+
     def __init__(self, fusion: Fusion, operands: Sequence[Operand]) -> None:
         self.terms, self.outputs = fusion.formula
         self.operands, self.inputs, self.faults = operands, len(fusion.inputs), fusion.faults
@@ -102,20 +104,22 @@ class FunctorWriter:
         parameters = f"const Sums& sums, {index} row, {index} column, {index} width, bool inside"
         return self._struct(f"template <class Sums> DEVICE {pack} operator()({parameters})", body)
 
-    def for_rows(self) -> tuple[Functor, list[bool]]:
+    def for_rows(self, held: bool) -> tuple[Functor, list[bool]]:
         """Also says, for each pass, whether it visits the whole row."""
         depths: list[int] = []
         for term in self.terms:
             depths.append(max((depths[i] for i in term.operands), default=0) + (term.op in REDUCTIONS))
         reductions = [i for i, term in enumerate(self.terms) if term.op in REDUCTIONS]
-        body, passes = [], []
+        body, passes, self.held = [], [], held
+        for i in range(self.inputs if held else 0):
+            body.append(f"const auto held{i} = row.hold([&](auto chunk) {{ return {self._read(i)}; }});")
         for depth in range(max(depths)):
             stage = [i for i in reductions if depths[i] == depth + 1]
             for i in stage:
                 body.append(
                     f"auto own{i} = neutral<{self.terms[i].op}, {widened(self.terms[i].dtype).name}>();"
                 )
-            body += _lambda(f"row.template each<false>({depth}", self._visit(merges=stage))
+            body += _lambda(f"row.each({depth}", self._visit(merges=stage))
             for i in stage:
                 total = f"row.template total<{self.terms[i].op}>({depth}, {reductions.index(i)}, own{i})"
                 body.append(f"const auto total{i} = {self.terms[i].dtype.name}({total});")
@@ -123,8 +127,7 @@ class FunctorWriter:
         by_row = [i for i, out in enumerate(self.operands[self.inputs :]) if same(out.buffer.strides[-1], 0)]
         by_element = [i for i in range(len(self.outputs)) if i not in by_row]
         if by_element or self.faults:
-            storing = self._visit(stores=by_element, checks=self.faults)
-            body += _lambda(f"row.template each<true>({len(passes)}", storing)
+            body += _lambda(f"row.each({len(passes)}", self._visit(stores=by_element, checks=self.faults))
             passes.append(True)
         if by_row:
             body += _lambda(f"row.once({len(passes)}", self._visit(stores=by_row))
@@ -159,7 +162,8 @@ class FunctorWriter:
         for i in sorted(needed):
             op, dtype, operands, attrs, value = self.terms[i]
             if op == "load":
-                reads.append(f"const auto in{i} = read<{self.operands[value].access}>({self._place(value)});")
+                pack = f"held{value}[chunk.turn]" if self.held else self._read(value)
+                reads.append(f"const auto in{i} = {pack};")
                 values[i] = Value(m, f"in{i}[lane]", dtype)
             elif op == "literal":
                 values[i] = Value(m, literal(value, dtype), dtype)
@@ -171,6 +175,9 @@ class FunctorWriter:
                 m.fault = f"fault{i}" if i in self.faults else None
                 values[i] = compute(m, op, dict(attrs), [values[j] for j in operands], dtype)
         return reads, values
+
+    def _read(self, position: int) -> str:
+        return f"read<{self.operands[position].access}>({self._place(position)})"
 
     def _place(self, position: int) -> str:
         shift = "" if self.operands[position].shift is None else f" + *shift{position}"

@@ -34,22 +34,30 @@ template <formula::Reduction kind, int GROUP, int STEP, class T> DEVICE T group_
 
 // A formula goes over its row once for each stage of its reductions, and once more to store.
 // If rows are SPLIT among blocks, each such pass is a launch, and leaves its parts' totals to the next.
-// If each thread has just HELD chunks of a row, the passes have no branches, and so share their loads.
+// If each thread has just HELD chunks of a row, it loads them all first, for every pass to use.
 template <class Index, int RANK, int LANES, int GROUP, int STEP, bool SPLIT, int HELD> struct Row {
     formula::Axes<RANK - 1> axes;
     Index row, rows, width;
     int member, part, parts, current_pass;
     uint64* partial_totals;  // [reductions, rows, parts]
 
-    template <bool STORES, class Body> DEVICE void each(int pass, Body body) const {
-        if (((STORES || !HELD) && row >= rows) || (SPLIT && pass != current_pass)) return;
-        if constexpr (HELD) {
-            Index read = min(row, rows - 1);
+    DEVICE auto held_chunk(Index row, int turn) const {
+        Index column = (turn * GROUP + member) * LANES;
+        return formula::RowChunk<Index, RANK, LANES>{axes, row, column, row * width + column, LANES, turn};
+    }
+
+    template <class Read> DEVICE auto hold(Read read) const {
+        Pack<decltype(read(held_chunk(0, 0))), HELD> packs;
 #pragma unroll
-            for (int i = 0; i < HELD; i++) {
-                Index column = (i * GROUP + member) * LANES;
-                body(formula::RowChunk<Index, RANK, LANES>{axes, read, column, read * width + column});
-            }
+        for (int turn = 0; turn < HELD; turn++) packs[turn] = read(held_chunk(min(row, rows - 1), turn));
+        return packs;
+    }
+
+    template <class Body> DEVICE void each(int pass, Body body) const {
+        if (row >= rows || (SPLIT && pass != current_pass)) return;
+        if constexpr (HELD) {
+#pragma unroll
+            for (int turn = 0; turn < HELD; turn++) body(held_chunk(row, turn));
             return;
         }
         Index step = parts * GROUP * LANES;

@@ -27,7 +27,8 @@ DEVICE void fold_lanes(const Sum (&sums)[N], Sum* totals, bool writes = true) {
 // A team of threads splits the k terms of ROWS by COLUMNS results, in packs of V. Operands have two batch
 // axes and any strides, but if V is more than 1, each of their packs is contiguous and aligned. They are
 // rounded to T, whatever they are stored as.
-template <class T, int ROWS, int COLUMNS, int V, int TEAM, int BLOCK, class A, class B, class Out, class Finish>
+template <
+    class T, int ROWS, int COLUMNS, int V, int TEAM, int BLOCK, class A, class B, class Out, class Finish>
 DEVICE void multiply_by_teams(
     const A* a, const B* b, Out* out, Ints<4> a_strides, Ints<4> b_strides, int m, int n, int k, int tiles,
     Divisor row_tiles, Divisor column_tiles, Divisor inner_batch, Finish finish
@@ -73,6 +74,7 @@ DEVICE void multiply_by_teams(
         for (int warp = 0; warp < TEAM / LANES; warp++)
             total += totals[(threadIdx.x - lane) / LANES + warp][i];
         int64 at = (int64(batch) * m + row + i / COLUMNS) * n + column + i % COLUMNS;
-        if (tile < tiles && row + i / COLUMNS < m && column + i % COLUMNS < n) out[at] = Out(finish(total, at));
+        if (tile < tiles && row + i / COLUMNS < m && column + i % COLUMNS < n)
+            out[at] = Out(finish(total, at));
     }
 }

@@ -88,7 +88,8 @@ template <class T, class Index, int LINES, int BLOCK, bool ALIGNED, int PADDED> 
             corners[i].offset = __shfl_sync(ALL_LANES, own.offset, i, LINE_PACKS);
 #pragma unroll
             for (int axis = 0; axis < 3; axis++)
-                if (PADDED >> axis & 1) corners[i].at[axis] = __shfl_sync(ALL_LANES, own.at[axis], i, LINE_PACKS);
+                if (PADDED >> axis & 1)
+                    corners[i].at[axis] = __shfl_sync(ALL_LANES, own.at[axis], i, LINE_PACKS);
         }
     }
 

@@ -7,8 +7,8 @@
 // The strides are those of the batch axes, and then the two of a matrix. If LANES is more than 1, it divides
 // the depth and a's rows are contiguous, and likewise for COLUMNS, the width and b.
 template <
-    int RANK, int ROWS, int COLUMNS, int LANES, int SPREAD, int PACKED, int TURNS, class T, class B, class Out,
-    class Finish>
+    int RANK, int ROWS, int COLUMNS, int LANES, int SPREAD, int PACKED, int TURNS, class T, class B,
+    class Out, class Finish>
 DEVICE void small_matmul(
     const T* a, const B* b, Out* out, int tiles, int height, Divisor bands, Divisor strips, int depth,
     Ints<2 * (RANK - 1)> divisors, Ints<RANK + 2> a_strides, Ints<RANK + 2> b_strides, Finish finish

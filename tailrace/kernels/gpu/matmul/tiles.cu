@@ -22,7 +22,8 @@ template <class Index> struct Grid {
     template <class Tile> DEVICE Place place(int number) const {
         Index fast = inner.peel(number), slow = outer.peel(number);
         int group = groups.peel(number);
-        return {(strips_first ? slow : fast) * Tile::HEIGHT, (strips_first ? fast : slow) * Tile::WIDTH, group, number};
+        Index band = strips_first ? slow : fast, strip = strips_first ? fast : slow;
+        return {band * Tile::HEIGHT, strip * Tile::WIDTH, group, number};
     }
 };
 
@@ -79,7 +80,8 @@ DEVICE void multiply_tiles(
     store_tiles<Tile, SHARED, V>(left, right, out, grid, finish);
 }
 
-template <class Tile, int SHARED, class Index, int V, bool ALIGNED, int PADDED, class T, class Out, class Finish>
+template <
+    class Tile, int SHARED, class Index, int V, bool ALIGNED, int PADDED, class T, class Out, class Finish>
 DEVICE void convolve_tiles(
     const T* x, const T* filter, Out* out, Grid<Index> grid, int packs, Index pitch, Sliding<Index> sliding,
     Divisor tap_packs, Divisor tap_columns, Divisor tap_rows, Ints<3> dilations, Finish finish
@@ -124,7 +126,8 @@ template <class Index, int RANK, class From, class T> DEVICE void pad_packs(
         Pack<T, PACK<T>> pack{};
 #pragma unroll
         for (int i = 0; i < PACK<T>; i++)
-            if (inside && first + i < extents[RANK - 1]) pack[i] = T(Wide<From>(x[offset + i * Index(strides[RANK - 1])]));
+            if (inside && first + i < extents[RANK - 1])
+                pack[i] = T(Wide<From>(x[offset + i * Index(strides[RANK - 1])]));
         pack_at<PACK<T>>(out + index * PACK<T>) = pack;
     });
 }
@@ -140,7 +143,8 @@ template <class Index, class From, class T> DEVICE void spread_windows(
         Pack<T, PACK<T>> pack{};
 #pragma unroll
         for (int i = 0; i < PACK<T>; i++)
-            if (first + i < taken && at + i >= 0 && at + i < length) pack[i] = T(Wide<From>(x[row * length + at + i]));
+            if (first + i < taken && at + i >= 0 && at + i < length)
+                pack[i] = T(Wide<From>(x[row * length + at + i]));
         pack_at<PACK<T>>(out + index * PACK<T>) = pack;
     });
 }

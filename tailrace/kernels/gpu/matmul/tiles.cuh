@@ -2,6 +2,7 @@
 //
 // A tile is HEIGHT by WIDTH sums, of which a thread holds ROWS by COLUMNS: `sum(i, j)`, in `row(i)` and
 // `column(j)`. Its columns come in runs of RUN neighbours. `Right` is the reader that it needs for b.
+// `multiply` adds the product of a slab, and calls `meanwhile` where that costs the least time.
 #pragma once
 #include "matmul/slabs.cuh"
 #include "matmul/wgmma.cuh"
@@ -10,8 +11,8 @@
 template <class T, int HEIGHT_, int WIDTH_, int BLOCK_, int RUN_> struct MatrixTile {
     using Sum = float;
     static constexpr int HEIGHT = HEIGHT_, WIDTH = WIDTH_, BLOCK = BLOCK_, RUN = RUN_;
-    static constexpr int BAND = 16 * BLOCK / WARP, BANDS = HEIGHT / BAND, ROWS = 2 * BANDS, COLUMNS = WIDTH / 4;
-    static constexpr int STEPS = LINE_PACKS / 2;
+    static constexpr int BAND = 16 * BLOCK / WARP, BANDS = HEIGHT / BAND, STEPS = LINE_PACKS / 2;
+    static constexpr int ROWS = 2 * BANDS, COLUMNS = WIDTH / 4;
     template <class Index, bool ALIGNED> using Right = Lines<T, Index, WIDTH, BLOCK, ALIGNED, RUN>;
     float sums[BANDS][WIDTH / 8][4];
 
@@ -27,7 +28,8 @@ template <class T, int HEIGHT_, int WIDTH_, int BLOCK_, int RUN_> struct MatrixT
 #pragma unroll
         for (int i = 0; i < STEPS * BANDS; i++) {
             Words<4>& words = left[i / BANDS][i % BANDS];
-            words = load_matrices(a + swizzled(line, i / BANDS * 2 + lane / 16) + i % BANDS * BAND * LINE_BYTES);
+            uint32 band = a + i % BANDS * BAND * LINE_BYTES;
+            words = load_matrices(band + swizzled(line, i / BANDS * 2 + lane / 16));
             if constexpr (is_same<T, float>)
 #pragma unroll
                 for (int k = 0; k < 4; k++) words[k] = to_tf32(__uint_as_float(words[k]));
@@ -36,7 +38,8 @@ template <class T, int HEIGHT_, int WIDTH_, int BLOCK_, int RUN_> struct MatrixT
         else meanwhile(), by_warps(left, b);
     }
 
-    template <class Work> DEVICE void by_warpgroups(Words<4> (&left)[STEPS][BANDS], uint32 b, Work meanwhile) {
+    template <class Work>
+    DEVICE void by_warpgroups(Words<4> (&left)[STEPS][BANDS], uint32 b, Work meanwhile) {
         auto pin_all = [&] {
 #pragma unroll
             for (int i = 0; i < STEPS * BANDS; i++) pin(left[i / BANDS][i % BANDS]);
@@ -61,7 +64,8 @@ template <class T, int HEIGHT_, int WIDTH_, int BLOCK_, int RUN_> struct MatrixT
         for (int step = 0; step < STEPS; step++)
 #pragma unroll
             for (int j = 0; j < WIDTH / 8; j += 2) {
-                Words<4> right = load_matrices(b + swizzled(line, 2 * step + lane / 8 % 2) + j * 8 * LINE_BYTES);
+                uint32 lines = b + j * 8 * LINE_BYTES;
+                Words<4> right = load_matrices(lines + swizzled(line, 2 * step + lane / 8 % 2));
 #pragma unroll
                 for (int band = 0; band < BANDS; band++) {
                     mma<T>(sums[band][j], left[step][band], right[0], right[1]);
@@ -117,7 +121,9 @@ template <class T, int HEIGHT_, int WIDTH_, int BLOCK_, int COLUMNS_> struct Pla
 // `ending(number, tile)`. `seek(number)` points the readers at a tile, and returns the first of its slabs.
 // The block's SHARED bytes hold a ring of slabs, whose copies run ahead, into the next tile too.
 template <class Tile, int SHARED, class Left, class Right, class Seek, class Ending>
-DEVICE void for_each_tile(Left& a, Right& b, int first, int step, int count, int slabs, Seek seek, Ending ending) {
+DEVICE void for_each_tile(
+    Left& a, Right& b, int first, int step, int count, int slabs, Seek seek, Ending ending
+) {
     constexpr uint32 LEFT = Tile::HEIGHT * LINE_BYTES, STAGE = LEFT + Tile::WIDTH * LINE_BYTES;
     constexpr uint32 ALIGNMENT = LINE_PACKS * LINE_BYTES, STAGES = (SHARED - ALIGNMENT) / STAGE;
     static_assert(STAGES >= 2);

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from tailrace.kernels.gpu.fusion import launch_finished_rows
 from tailrace.kernels.gpu.grids import (
@@ -31,6 +31,15 @@ from tailrace.registry.layout import Layout
 from tailrace.registry.sizes import ceil_div, hint, provably, same, sym_min, upper_bound
 
 
+class Reader(NamedTuple):
+    """How a's rows are read: a kernel of tiles.cu, and what it takes after those that the two share."""
+
+    kernel: str
+    offset_type: DType
+    parameters: tuple[Any, ...]
+    arguments: tuple[Any, ...]
+
+
 def uses_matrix_units(step: Step, dtype: DType) -> bool:
     rounded = dtype in HALVES or (dtype == float32 and step.device.precision == "tf32")
     return rounded and architecture(step) >= AMPERE
@@ -51,7 +60,7 @@ def multiply(step: Step, a: Buffer, b: Buffer, epilogue: Fusion | None) -> None:
     a = a if a.layout.reshape(shape) else step.dense(a)
     a = left_operand(step, a.at(a.layout.reshape(shape)), dtype)  # type: ignore[arg-type]
     b = b.at(Layout((1, terms, 1, columns), (0, b.strides[-2], 0, b.strides[-1]), b.layout.offset))
-    _launch(step, "multiply_tiles", a, b, index_type(reach(a)), (), (a.strides[0],), epilogue)
+    _launch(step, Reader("multiply_tiles", index_type(reach(a)), (), (a.strides[0],)), a, b, epilogue)
 
 
 @kernel("_Conv", device="gpu", dtypes=REALS, native=True, mixed=True)
@@ -66,8 +75,8 @@ def conv(step: Step, x: Buffer, filter: Buffer, *, epilogue: Fusion | None, **ge
     windows = windows._replace(shape=(*windows.shape[:4], groups * x.shape[1]))
     shape = math.prod(windows.taps), taken, groups, outputs // groups
     arguments = windows.sliding, *map(divisor, (x.shape[1] // pack, *windows.taps[:0:-1])), windows.dilations
-    filter, index = filter.at(Layout.dense(shape, filter.layout.offset)), windows.offset_type()
-    _launch(step, "convolve_tiles", x, filter, index, (_padded(windows),), arguments, epilogue)
+    reader = Reader("convolve_tiles", windows.offset_type(), (_padded(windows),), arguments)
+    _launch(step, reader, x, filter.at(Layout.dense(shape, filter.layout.offset)), epilogue)
 
 
 def _padded(windows: Windows) -> int:
@@ -79,17 +88,9 @@ def _padded(windows: Windows) -> int:
     )
 
 
-def _launch(
-    step: Step,
-    name: str,
-    a: Buffer,
-    b: Buffer,
-    index: DType,
-    parameters: tuple[Any, ...],
-    arguments: tuple[Any, ...],
-    epilogue: Fusion | None,
-) -> None:
-    """b is as `right_operand` takes it. `index`, `parameters` and `arguments` are for the reader of a."""
+def _launch(step: Step, reader: Reader, a: Buffer, b: Buffer, epilogue: Fusion | None) -> None:
+    """a comes from `left_operand`, and b is as `right_operand` takes it."""
+    name, index, parameters, arguments = reader
     (out,), dtype, (taps, _, groups, columns) = step.outputs, a.dtype, b.shape
     rows, terms, matrix_units = math.prod(out.shape[:-1]), taps * a.shape[1], uses_matrix_units(step, dtype)
     b = right_operand(step, b, dtype, matrix_units)
