@@ -1,14 +1,12 @@
-"""Scheduler: the queue of calls, alone or in batches, and the threads that run them."""
+"""Scheduler: gathers calls into batches, and runs those on its threads."""
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import time
 from collections import Counter
 from collections.abc import Hashable
 from functools import partial
-from queue import Empty, SimpleQueue
 from typing import Protocol
 
 from tailrace.registry.errors import Timeout
@@ -16,6 +14,7 @@ from tailrace.serve.batching import NotByRows, run_merged
 from tailrace.serve.inference import Call
 from tailrace.serve.logs import log
 from tailrace.serve.metrics import Metrics
+from tailrace.serve.run_queue import Bell, RunQueue
 from tailrace.serve.signatures import Arrays
 from tailrace.serve.status import Code, Response, StatusError, as_status
 
@@ -37,20 +36,17 @@ Job = tuple[Call, Client]
 class Batch:
     """With a key, it takes more jobs until it is full, or a thread starts on it."""
 
-    def __init__(self, key: Hashable | None, jobs: list[Job], patience: float = 0) -> None:
+    def __init__(self, key: Hashable | None, jobs: list[Job], timeout: float = 0) -> None:
         self.key, self.jobs, self.rows = key, jobs, 0
         self.opened = time.monotonic()
-        self.due = self.opened + patience
+        self.due = self.opened + timeout
 
 
 class Scheduler:
-    def __init__(self, threads: int, metrics: Metrics | None) -> None:
-        self._metrics, self._stopped = metrics, False
-        self._lock = threading.Lock()
-        self._batches: list[Batch] = []  # oldest first
+    def __init__(self, threads: int, width: int, metrics: Metrics | None) -> None:
+        self._metrics, self._queue = metrics, RunQueue[Batch](width)
         self._open: dict[Hashable, Batch] = {}
         self._waiting_rows: Counter[str] = Counter()  # for each model
-        self._idle: list[SimpleQueue[None]] = []  # a way to wake each. The last has the warmest cache
         self.threads = [threading.Thread(target=self._work, name="run", daemon=True) for _ in range(threads)]
 
     def start(self) -> None:
@@ -60,22 +56,15 @@ class Scheduler:
     def submit(self, call: Call, client: Client) -> None:
         """Unless it raises, one of the threads will finish the client's request."""
         key = call.batch_key()
-        with self._lock:
+        with self._queue.lock:
             if key is None:
-                self._batches.append(Batch(None, [(call, client)]))
-                self._wake()
+                self._queue.put(Batch(None, [(call, client)]))
             else:
                 self._join(key, call, client)
 
     def stop(self) -> None:
-        with self._lock:
-            self._stopped = True
-            for _ in self.threads:
-                self._wake()
-
-    def _wake(self) -> None:
-        if self._idle:
-            self._idle.pop().put(None)
+        with self._queue.lock:
+            self._queue.stop()
 
     def _join(self, key: Hashable, call: Call, client: Client) -> None:
         name, limits, rows = call.servable.name, call.servable.batching, len(call.feeds[0])
@@ -86,51 +75,32 @@ class Scheduler:
         batch = self._open.get(key)
         if batch is None or batch.rows + rows > limits.max_batch_size:
             if batch:
-                batch.due = 0
+                self._queue.hasten(batch)
             batch = self._open[key] = Batch(key, [], limits.batch_timeout_micros / 1e6)
-            self._batches.append(batch)
-            self._wake()  # to run it, or to keep its time
+            self._queue.put(batch)
         batch.jobs.append((call, client))
         batch.rows += rows
         self._waiting_rows[name] += rows
         if batch.rows >= limits.max_batch_size:
-            batch.due = 0
-            self._wake()
+            self._queue.hasten(batch)
 
     def _work(self) -> None:
-        wake_up: SimpleQueue[None] = SimpleQueue()
-        while batch := self._take(wake_up):
+        bell = Bell()
+        while batch := self._take(bell):
             if batch.key and self._metrics:
                 self._metrics.batch_size(batch.jobs[0][0].servable.name).observe(batch.rows)
                 self._metrics.queuing_latency("batch").observe((time.monotonic() - batch.opened) * 1e6)
             self._run_jobs(batch.jobs, merged=batch.key is not None)
             del batch  # so that an idle thread refers to no servable
 
-    def _take(self, wake_up: SimpleQueue[None]) -> Batch | None:
-        """Waits for the oldest batch that is due."""
-        while True:
-            with self._lock:
-                if wake_up in self._idle:  # its wait timed out
-                    self._idle.remove(wake_up)
-                if self._stopped:
-                    return None
-                now = time.monotonic()
-                if batch := next((batch for batch in self._batches if batch.due <= now), None):
-                    self._close(batch)
-                    return batch
-                seconds = min([batch.due for batch in self._batches]) - now if self._batches else None
-                self._idle.append(wake_up)
-            with contextlib.suppress(Empty):
-                wake_up.get(timeout=seconds and min(seconds, threading.TIMEOUT_MAX))
-
-    def _close(self, batch: Batch) -> None:
-        self._batches.remove(batch)
-        if batch.key:
-            self._waiting_rows[batch.jobs[0][0].servable.name] -= batch.rows
-            if self._open.get(batch.key) is batch:
-                del self._open[batch.key]
-        if self._batches:  # this thread may have been keeping their time
-            self._wake()
+    def _take(self, bell: Bell) -> Batch | None:
+        with self._queue.lock:
+            batch = self._queue.take(bell)
+            if batch and batch.key:
+                self._waiting_rows[batch.jobs[0][0].servable.name] -= batch.rows
+                if self._open.get(batch.key) is batch:
+                    del self._open[batch.key]
+            return batch
 
     def _run_jobs(self, jobs: list[Job], merged: bool) -> None:
         """A batch that fails is halved until the jobs that are to blame stand alone."""

@@ -30,7 +30,8 @@ from tailrace.serve.scheduler import Scheduler
 from tailrace.serve.service import Service
 from tailrace.serve.settings import Settings
 
-LEAST_THREADS = 2  # that run requests, so that one slow request does not hold up the rest
+SPARE_THREADS = 3  # that run requests while others are slow
+GC_THRESHOLD = 20_000  # objects. Python's own is fewer than a full queue's requests hold
 TICK_SECONDS = 0.1
 
 
@@ -47,6 +48,7 @@ def run_server(settings: Settings, listening: Callable[[], None], replacement: b
     load_plugins(map(Plugin.find, settings.plugins))
     Session(Graph(), settings.device).close()  # which checks the device, and imports its kernels
     gc.freeze()  # so that the collection after each unload does not walk the modules
+    gc.set_threshold(GC_THRESHOLD)
     with asyncio.Runner(loop_factory=_new_loop) as runner:
         server = _Server(settings)
         try:
@@ -78,9 +80,10 @@ class _Server:
         self.metrics_path = read_metrics_path(settings.monitoring_config_file)
         batching = read_batching(settings.batching_parameters_file) if settings.enable_batching else None
         self.manager = Manager(settings, batching)
-        threads = (batching and batching.num_batch_threads) or max(LEAST_THREADS, settings.cores)
+        width = settings.cores if settings.device == "cpu" else 1
+        threads = (batching and batching.num_batch_threads) or width + SPARE_THREADS
         metrics = Metrics() if self.metrics_path else None
-        self.service = Service(self.manager, Scheduler(threads, metrics), metrics)
+        self.service = Service(self.manager, Scheduler(threads, width, metrics), metrics)
         api = GrpcApi(self.service)
         self.grpc = GrpcServer(settings, api.accept, api.tell_watchers)
         self.loaded: Future[object] = Future()

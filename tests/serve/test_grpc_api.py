@@ -131,7 +131,7 @@ def test_a_deadline_stops_its_run(server):
         "y": 1
     }
     endless = predict_request(signature="spin", steps=np.int64(2**62))
-    for _ in range(max(4, os.cpu_count()) + 1):
+    for _ in range(os.cpu_count() + 4):
         assert server.refusal("Predict", endless, timeout=0.05)[0] == "DEADLINE_EXCEEDED"
     assert outputs_of(server.call("Predict", predict_request(x=X), timeout=15)) == {"y": [3, 4]}
 

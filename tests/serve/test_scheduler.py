@@ -44,7 +44,7 @@ def together(folder, device):
     def together(signature, arrays, clients=None, **parameters):
         servable = Servable("m", 1, folder, Settings(device=device), Batching(**parameters))
         (key,) = servable.signatures[signature].inputs
-        scheduler, clients = Scheduler(2, Metrics()), clients or [Client() for _ in arrays]
+        scheduler, clients = Scheduler(2, 1, Metrics()), clients or [Client() for _ in arrays]
         for x, client in zip(arrays, clients):
             try:
                 scheduler.submit(predict(servable, predict_request(signature=signature, **{key: x})), client)
