@@ -54,6 +54,7 @@ from tailrace.system import usable_cores
 
 PEERS = Path(__file__).with_name("serving_peers.py")
 RELOADS, BROKEN = 20, 11
+ROUNDS = 7
 WARM_UP_SECONDS = 0.2
 MEMORY_CAP = 1 << 30
 
@@ -114,7 +115,16 @@ def blocking_client(server: Server, protocol: str):
     return send
 
 
+def median_ms(call, items: list) -> float:
+    times = [time.perf_counter()]
+    for item in items:
+        call(item)
+        times.append(time.perf_counter())
+    return np.median(np.diff(times)) * 1e3
+
+
 def latency(args: argparse.Namespace, scratch: Path) -> None:
+    """The three take turns, and each one's quietest round counts."""
     print(f"{'median ms':34}{'served':>8}{'empty':>8}{'run':>8}{'more':>8}")
     for name in args.names or ("dlrm_tensors", "dcn_example"):
         if name == "ranker":
@@ -130,14 +140,8 @@ def latency(args: argparse.Namespace, scratch: Path) -> None:
                     bodies = [*map(BODIES[protocol], requests)]
                     served, nothing = (blocking_client(x, protocol) for x in (server, empty))
                     assert all(agree(outputs(protocol, served(x)), run(y)) for x, y in zip(bodies, requests))
-                    sides, times = [(served, bodies), (nothing, bodies), (run, requests)], [[], [], []]
-                    for _ in range(5):
-                        for (call, items), seconds in zip(sides, times):
-                            for item in items:
-                                start = time.perf_counter()
-                                call(item)
-                                seconds.append(time.perf_counter() - start)
-                    a, b, c = (statistics.median(seconds) * 1e3 for seconds in times)
+                    sides = (served, bodies), (nothing, bodies), (run, requests)
+                    a, b, c = np.min([[median_ms(*side) for side in sides] for _ in range(ROUNDS)], 0)
                     print(
                         f"{f'{name}, {kind}, {protocol}':34}{a:8.2f}{b:8.2f}{c:8.2f}{a - b - c:8.2f}",
                         flush=True,
@@ -316,7 +320,7 @@ def workers(args: argparse.Namespace, scratch: Path) -> None:
 def batching(args: argparse.Namespace, scratch: Path) -> None:
     file, device, sizes = scratch / "batching.config", f"--device={args.device}", (8, 16, 32)
     file.write_text(
-        "max_batch_size { value: 32 } batch_timeout_micros { value: 2000 } num_batch_threads { value: 2 }"
+        "max_batch_size { value: 32 } batch_timeout_micros { value: 2000 } num_batch_threads { value: 1 }"
         f" allowed_batch_sizes: {list(sizes)}"
     )
     sides = {

@@ -34,8 +34,8 @@ class Rpc:
         self.deadline = time.monotonic() + self.seconds
         self.open, self.writing, self._has_headers = True, False, False
         self._reading: tuple[Callable[[bytes], object], Callable[[StatusError], object]] | None = None
+        self._unwatched = threading.Lock()  # whoever takes it asks to hear of the call's end
         calls.add(self)
-        self._call.start_server_batch((cygrpc.ReceiveCloseOnServerOperation(0),), self._closed)
 
     def read(self, received: Callable[[bytes], object], failed: Callable[[StatusError], object]) -> None:
         """One of the two is called, on the server's thread."""
@@ -53,7 +53,15 @@ class Rpc:
         operations = [cygrpc.SendStatusFromServerOperation(None, code, cause.encode(), 0)]
         if isinstance(response, bytes):
             operations.append(cygrpc.SendMessageOperation(response, 0))
-        self._send(operations, None)
+        if self._unwatched.acquire(blocking=False):
+            self._send([*operations, cygrpc.ReceiveCloseOnServerOperation(0)], self._closed)
+        else:
+            self._send(operations, None)
+
+    def watch(self) -> None:
+        """From now on, `open` shows whether the client has gone. A quick call is spared the cost of that."""
+        if self._unwatched.acquire(blocking=False):
+            self._call.start_server_batch((cygrpc.ReceiveCloseOnServerOperation(0),), self._closed)
 
     def cancel(self, error: StatusError) -> None:
         self._call.cancel(error.code, error.cause)
@@ -130,6 +138,7 @@ class GrpcServer:
 
     def _tend(self, now: float) -> None:
         for rpc in self._calls:
+            rpc.watch()
             if now > rpc.deadline:
                 rpc.cancel(late(rpc.seconds))
         self._tick()
