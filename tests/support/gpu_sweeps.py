@@ -95,6 +95,11 @@ SWEEPS = {
     "the best few": Sweep(ranked(2), lambda n: [shuffled(3, n)], LONG),
     "the best of no rows": Sweep(ranked(20), lambda n: [shuffled(n, 3000)], SHORT[:7]),
     "the best third": Sweep(ranked(lambda n: n // 3), lambda n: [shuffled(2, n)], LONG),
+    "the best of a product": Sweep(
+        lambda x: tr.top_k(tr.matmul(x, small(270_001, 8), transpose_b=True) + small(270_001), 5),
+        lambda n: [small(n, 8)],
+        (0, 1, 17, 35, 64, 130),
+    ),
     "a sort": Sweep(ranked(lambda n: n), lambda n: [shuffled(2, n)], (1, 3, *LONG)),
     "a sort of halves": Sweep(ranked(lambda n: n), lambda n: [shuffled(2, n, dtype="float16")], LONG[:12]),
     "a dense layer": Sweep(

@@ -119,7 +119,7 @@ def _matmul(a: Spec, b: Spec) -> Spec:
 def _matmul_top_k(
     a: Spec, b: Spec, operands: Specs, k: Spec, *, scores: Any, dtype: DType, index_type: DType
 ) -> Specs:
-    """TopKV2 of a formula over [m, d] by [d, n], where n < 2^31. Without one, of the product itself.
+    """TopKV2 of a formula over [m, d] by [d, n], where n < 2^30. Without one, of the product itself.
 
     The formula `scores` is like an epilogue that cannot fail, and gives a `dtype` of at most 32 bits. Its
     operands are [*rows, n], with m rows in all. A kernel may return NotImplemented, to have the steps apart.

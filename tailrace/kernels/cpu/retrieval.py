@@ -1,14 +1,8 @@
-"""Retrieval: TopK of a product's scores, taken from each tile while it is in the cache.
-
-Each worker keeps, for each row, a short list of entries and a floor that k of them reach. What is below the
-floor is dropped, and when the list is full it is thinned and the floor rises. An entry is one int64: the
-score's key, then its column counted downwards, then its sign. No two are equal and the best is the largest,
-so the answer does not depend on which worker saw which tile, or when.
-"""
+"""Retrieval: TopK of a product's scores, sieved tile by tile in the cache. See native/retrieval.py."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,8 +34,9 @@ from tailrace.kernels.cpu.topk.floors import thin
 from tailrace.kernels.cpu.topk.keys import BLOCK, WIDTH, each_bit, highest, key_of, lowest
 from tailrace.kernels.native import Buffer, Step
 from tailrace.kernels.native.formula import Formula, Term
+from tailrace.kernels.native.retrieval import DTYPES, stretches, stretches_to_copy
 from tailrace.registry import kernel
-from tailrace.registry.dtypes import HALVES, float32, int32, int64
+from tailrace.registry.dtypes import float32, int32, int64
 from tailrace.registry.sizes import Int, ceil_div, hint, same
 
 LANES = 4 * lanes(float32)  # scores that are compared with the floor at once
@@ -50,7 +45,6 @@ QUIET_NAN = 0x7FC00000
 DECODING_CYCLES = 4
 SCORES_PER_RESULT = 256  # that a worker must see in a row, or else storing them all is quicker ...
 MOST_STORED = 1 << 25  # ... unless there are this many
-STRETCH_BYTES = 32 << 20  # at least, which is enough to be multiplied as the whole table would be
 
 
 class Lists(NamedTuple):
@@ -65,19 +59,13 @@ class Lists(NamedTuple):
 
 
 @kernel(
-    "_MatMulTopK",
-    device="cpu",
-    dtypes=HALVES | {float32},
-    const_inputs=("k",),
-    native=True,
-    strided=True,
-    mixed=True,
+    "_MatMulTopK", device="cpu", dtypes=DTYPES, const_inputs=("k",), native=True, strided=True, mixed=True
 )
 def matmul_top_k(
     step: Step, a: Buffer, b: Buffer, operands: Sequence[Buffer], k: Int, *, scores: Formula | None
 ) -> object:
     (values, indices), rows, workers = step.outputs, a.shape[0], step.device.threads
-    if not _is_worthwhile(*map(hint, (rows, b.shape[1], k)), workers):
+    if not _is_worthwhile(hint(rows), hint(b.shape[1]), hint(k), workers):
         return NotImplemented
     capacity = 2 * k + WIDTH + LANES + BLOCK
     entries = _filled(step, lowest(int64), (rows, workers * capacity))
@@ -89,11 +77,9 @@ def matmul_top_k(
     sift = Code(_sift, {"formula": formula, "steps": steps}, ours=scores is None)  # an op may be a user's
     strided = [part for x in operands for part in (x, x.strides)]
     shape = operands[0].shape if operands else b.shape[-1:]
-    for start, part in _stretches(b):
-        with step.unless_zero(part.shape[1]):
-            weights = arrange(step, part, rows, half=half_of(step, a, b))
-            then = sift, *lists, start, shape, *strided
-            launch_product(step, a, weights, part.shape[1], None, lambda _: then)  # noqa: B023
+    for start, part in stretches(step, b, stretches_to_copy(b)):
+        weights = arrange(step, part, rows, half=half_of(step, a, b))
+        launch_product(step, a, weights, part.shape[1], None, (sift, *lists, start, shape, *strided))
     top_k_into(step, entries, k, best := step.scratch(int64, values.shape), step.scratch(int32, values.shape))
     tasks = tasks_for(step, best.size * DECODING_CYCLES)
     step.launch(_decode(), best, values, indices, best.size, tasks=tasks)
@@ -104,16 +90,6 @@ def _is_worthwhile(rows: int, columns: int, k: int, workers: int) -> bool:
     """Each worker that has a share of a row has to find a floor of its own."""
     sharing = ceil_div(workers, ceil_div(rows, MOST_ROWS))
     return columns >= sharing * k * SCORES_PER_RESULT or rows * columns >= MOST_STORED
-
-
-def _stretches(b: Buffer) -> Iterator[tuple[Int, Buffer]]:
-    """A product may pack a table that is no constant, so it is shown a few of its columns at a time."""
-    columns = b.shape[1]
-    count = 1 if b.constant else max(1, hint(b.size) * b.dtype.itemsize // STRETCH_BYTES)
-    each = columns // count
-    for number in range(count):
-        width = each if number < count - 1 else columns - number * each
-        yield number * each, b.at(b.layout.window(1, number * each, width))
 
 
 def _filled(step: Step, words: Any, shape: Sequence[Int]) -> Buffer:

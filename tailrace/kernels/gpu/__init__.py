@@ -2,7 +2,7 @@
 
 device.py                      what a session sees
 source.py, grids.py            how a kernel is named and called, and how its launch is sized
-attention/, fusion/,
-matmul/, topk/                 families of kernels; the other modules here have one or two each
+attention/, fusion/, matmul/,
+retrieval/, topk/              families of kernels; the other modules here have one or two each
 runtime/                       from launches to a program on the card
 """

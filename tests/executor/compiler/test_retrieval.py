@@ -22,7 +22,9 @@ QUERIES, ROWS, DEPTH, K = 36, 20_011, 32, 10
 @pytest.fixture(autouse=True)
 def at_any_size(monkeypatch):
     monkeypatch.setattr(retrieval, "CACHED_BYTES", 0)
-    monkeypatch.setattr("tailrace.kernels.cpu.retrieval.MOST_STORED", 0)
+    for device in ("cpu", "gpu"):
+        monkeypatch.setattr(f"tailrace.kernels.{device}.retrieval._is_worthwhile", lambda *_: True)
+    monkeypatch.setattr("tailrace.kernels.gpu.retrieval.scoring.STORED_BYTES", 4 << 20)
 
 
 @pytest.fixture(
@@ -165,7 +167,7 @@ def test_sums_are_those_of_the_product_alone(device, precision, transposed, fed)
 @pytest.mark.parametrize(("units", "precision"), [(None, "float32"), (None, "float16"), ("amx", "bfloat16")])
 def test_a_large_table_on_the_cpu(monkeypatch, units, precision, fed):
     monkeypatch.setattr("tailrace.kernels.cpu.matmul.weights.BYTES_READ_IN_PLACE", 1 << 20)
-    monkeypatch.setattr("tailrace.kernels.cpu.retrieval.STRETCH_BYTES", 2 << 20)
+    monkeypatch.setattr("tailrace.kernels.native.retrieval.STRETCH_BYTES", 2 << 20)
     table, queries = normal(3001, 603), normal(20, 603)
     with multiplying_by(units) if units else contextlib.nullcontext():
         case = joined(lambda x, table=table: best(x, table), queries, *[table] * fed, precision=precision)
@@ -173,6 +175,19 @@ def test_a_large_table_on_the_cpu(monkeypatch, units, precision, fed):
         values, indices = case.joined.run(case.outputs, dict(zip(case.inputs, case.arrays)))
     scores = np.matmul(*(x.astype(precision).astype(float) for x in (queries, table.T)))
     assert_allclose(values, np.take_along_axis(scores, indices, 1), 1e-5)
+
+
+@pytest.mark.parametrize("transposed", [True, False])
+def test_a_fed_table_in_stretches(monkeypatch, device, transposed):
+    def build(queries, table, bias):
+        return tr.top_k((scored(queries, table) if transposed else queries @ table) + bias, K)
+
+    monkeypatch.setattr("tailrace.kernels.native.retrieval.STRETCH_BYTES", 1 << 19)
+    table, queries = small(ROWS, 30), small(150, 30)
+    arrays = queries, table if transposed else table.T.copy(), small(ROWS)
+    case = joined(build, *arrays, device=device, precision="float16")
+    for bias in (arrays[2], np.arange(ROWS, dtype=np.float32), np.full(ROWS, -np.inf, np.float32)):
+        case.check(*arrays[:2], bias)
 
 
 @pytest.mark.parametrize("dtype", ["float16", bfloat16], ids=["float16", "bfloat16"])
@@ -186,9 +201,9 @@ def test_a_graph_of_halves(device, dtype):
 
 def test_open_sizes(where):
     build = lambda queries, table, bias: tr.top_k(scored(queries, table) + bias, K)
-    case = joined(build, small(20, 8), small(ROWS, 8), small(ROWS), open_axes=True, **where)
+    case = joined(build, small(20, DEPTH), small(ROWS, DEPTH), small(ROWS), open_axes=True, **where)
     for queries, rows in [(20, ROWS), (31, 16_385), (0, ROWS), (1, ROWS), (200, 17_000), (20, K)]:
-        case.check(small(queries, 8), small(rows, 8), small(rows))
+        case.check(small(queries, DEPTH), small(rows, DEPTH), small(rows))
 
 
 def test_a_table_whose_size_comes_from_data(where):
@@ -215,6 +230,21 @@ def test_argmax_passes_over_nans(where):
     case = joined(build, queries := small(QUERIES, DEPTH), small(ROWS, DEPTH), **where)
     for table in tables():
         case.check(queries, table)
+
+
+SPELLINGS = {
+    "einsum": lambda x, table: ops.Einsum([x, table], equation="btd,nd->btn"),
+    "a layer": lambda x, table: ops.BiasAdd(x @ tr.transpose(table), small(ROWS)),
+    "the last position": lambda x, table: scored(x, table)[:, -1] / 2,
+    "a cosine's divisor": lambda x, table: (
+        scored(x, table) / (tr.reduce_max(x, 2, keepdims=True) * tr.reduce_max(table, 1) + 0.5)
+    ),
+}
+
+
+@pytest.mark.parametrize("scores", SPELLINGS.values(), ids=SPELLINGS)
+def test_it_is_found_however_it_is_spelled(scores):
+    joined(lambda *x: tr.top_k(scores(*x), K), small(4, 9, DEPTH), small(ROWS, DEPTH)).check()
 
 
 def test_in_a_loop(where):
@@ -251,7 +281,8 @@ def test_scores_that_fit_the_cache_are_stored(monkeypatch):
 
 
 @pytest.mark.parametrize("transposed", [True, False])
-def test_scratch_does_not_grow_with_the_table(where, transposed):
+def test_scratch_does_not_grow_with_the_table(monkeypatch, where, transposed):
+    monkeypatch.undo()
     table = np.zeros((2_000_000, 128) if transposed else (128, 2_000_000), np.float32)  # never touched
     build = lambda *x: tr.top_k(tr.matmul(*x, transpose_b=transposed), 100)
     plan = joined(build, small(256, 128), table, **where).plan()

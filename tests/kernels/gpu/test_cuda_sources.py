@@ -76,6 +76,8 @@ GRAPHS = {
     "rows selected": (lambda *x: tr.raw_ops.Select(*x), of(9, dtype="bool"), of(9, 64), of(9, 64)),
     "a scan": (lambda x: tr.cumsum(x, 1), of(3, 100000)),
     "top k": (lambda x: list(tr.top_k(x, 50)), of(4, 50257)),
+    "retrieval": (lambda a, b: list(tr.top_k(a @ b, 50)), of(300, 8), of(8, 100000)),
+    "retrieval by cuBLAS": (lambda a, b: list(tr.top_k(a @ b, 5)), of(400, 8), of(8, 100001)),
     "a merge sort": (lambda x: list(tr.top_k(x, 9000)), of(2, 9000)),
     "a radix sort": (lambda x: list(tr.top_k(x, 9000)), of(2, 100000, dtype="float16")),
     "a thin product": (tr.matmul, of(8, 768), of(768, 768)),

@@ -13,8 +13,8 @@ from tailrace.executor.compiler.specialize.facts import native_kernel
 from tailrace.graph.apply import apply
 from tailrace.graph.apply import raw_ops as ops
 from tailrace.graph.ops.primitives import reshape, view
+from tailrace.kernels.native.retrieval import DTYPES, MOST_COLUMNS
 from tailrace.registry import DType, Specs
-from tailrace.registry.dtypes import float32, widened
 from tailrace.registry.ops import OPS
 from tailrace.registry.sizes import Int, hint, provably, same
 
@@ -28,7 +28,8 @@ def _is_large(inputs: Specs, outputs: Specs) -> bool:
     x, other = inputs
     if not (x.static and x.shape and outputs[0].static and other.known is not None):
         return False
-    return widened(x.dtype) == float32 and hint(x.nbytes) >= CACHED_BYTES and provably(x.dims[-1] < 2**31)
+    large = hint(x.nbytes) >= CACHED_BYTES
+    return large and x.dtype in DTYPES and provably(x.dims[-1] < MOST_COLUMNS)
 
 
 @rewrite("TopKV2", when=_is_large)
@@ -76,7 +77,7 @@ def _gather(x: PlanTensor, group: Group, products: list[PlanTensor], depth: int 
     in_order = x.whole and same(x.size, group.size) and node.block is specializer().open[-1]
     if not in_order or node.island or not node.facts or node in group.members or depth > LONGEST_CHAIN:
         return True
-    if node.op == "_MatMul" and widened(x.dtype) == float32:
+    if node.op == "_MatMul" and x.dtype in DTYPES:
         products.append(x.base)
     if not OPS[node.op].formula or OPS[node.op].stateful or node.facts.may_fail or node.facts.host_only:
         return True

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 from tailrace.kernels.cpu.geometry import with_dense_rows
-from tailrace.kernels.cpu.llvm import Callback, Pointer, Value, jit, loop, stack, variable, workers_for
+from tailrace.kernels.cpu.llvm import Callback, Pointer, Value, jit, loop, stack, variable
 from tailrace.kernels.cpu.matmul.blocks import Room, compute_block, ending, room_for
 from tailrace.kernels.cpu.matmul.grid import Grid, plan_blocks
 from tailrace.kernels.cpu.matmul.operands import MOST_ROWS, Columns, Rows, Tile
@@ -25,24 +24,19 @@ from tailrace.registry.sizes import Int
 def matmul(step: Step, a: Buffer, b: Buffer, *, epilogue: Fusion | None = None) -> None:
     weights = arrange(step, b, a.shape[-2], half=half_of(step, a, b))
     out, then = ending(step, epilogue, weights.tile)
-    launch_product(step, a, weights, b.shape[-1], out, lambda workers: then)
+    launch_product(step, a, weights, b.shape[-1], out, then)
 
 
 def launch_product(
-    step: Step,
-    a: Buffer,
-    weights: Weights,
-    columns: Int,
-    out: Buffer | None,
-    then: Callable[[Int], tuple[Any, ...]],
+    step: Step, a: Buffer, weights: Weights, columns: Int, out: Buffer | None, then: tuple[Any, ...]
 ) -> None:
-    """With no `out`, each tile of sums lasts only while the Callback runs that `then(workers)` gives."""
+    """With no `out`, each tile of sums lasts only while the Callback runs that `then` holds."""
     (*batch, rows, depth), a, tile = a.shape, with_dense_rows(step, a), weights.tile
     grid, tasks = plan_blocks(step.device.threads, (math.prod(batch), rows, columns), depth, tile, a.dtype)
     room = room_for(step, grid, tasks, tile, a.dtype, depth, out)
     axes = _batch_axes(a.shape[:-2], a.strides[:-2], weights.buffer.strides[: len(batch)])
     operands = a, weights.buffer, *room, grid, axes, len(axes), depth, a.strides[-2], weights.steps
-    step.launch(_matmul(tile=tile), *operands, *then(workers_for(step, tasks)), tasks=tasks)
+    step.launch(_matmul(tile=tile), *operands, *then, tasks=tasks)
 
 
 @functools.lru_cache(1024)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 import numpy as np
 
@@ -35,13 +36,10 @@ LONG_COLUMN = 512
 
 @kernel("_MatMul", device="gpu", dtypes=NUMBERS, native=True, strided=True, mixed=True)
 def matmul(step: Step, a: Buffer, b: Buffer, *, epilogue: Fusion | None) -> object:
-    (out,), (m, k), dtype = step.outputs, a.shape[-2:], operand_dtype(step, a, b)
+    (out,), k, dtype = step.outputs, a.shape[-1], operand_dtype(step, a, b)
     single = all(same(n, 1) for n in b.shape[:-2])
-    tiled = single and _tiles_beat_cublas(step, b, out, dtype)
-    most_rows, most_products = (
-        THIN_FOR_MATRIX_UNITS if tiled and tiles.uses_matrix_units(step, dtype) else THIN
-    )
-    thin = hint(m) <= most_rows or hint(out.size * k) <= most_products or dtype in INTEGERS
+    tiled = single and tiles_beat_cublas(step, a, b)
+    thin = is_thin(a, b, tiled and tiles.uses_matrix_units(step, dtype)) or dtype in INTEGERS
     if dtype in REALS and is_small(a, b):
         small_matmul(step, a, b, epilogue)
     elif dtype in REALS and thin and fits_int32(out.size, k):
@@ -55,13 +53,19 @@ def matmul(step: Step, a: Buffer, b: Buffer, *, epilogue: Fusion | None) -> obje
     return None
 
 
-def _tiles_beat_cublas(step: Step, b: Buffer, out: Buffer, dtype: DType) -> bool:
+def is_thin(a: Buffer, b: Buffer, matrix_units: bool) -> bool:
+    most_rows, most_products = THIN_FOR_MATRIX_UNITS if matrix_units else THIN
+    return hint(a.shape[-2]) <= most_rows or hint(a.size * b.shape[-1]) <= most_products
+
+
+def tiles_beat_cublas(step: Step, a: Buffer, b: Buffer) -> bool:
     """cuBLAS is faster at the arithmetic of a deep product, but leaves the epilogue a pass of its own."""
+    dtype, results = operand_dtype(step, a, b), math.prod(a.shape[:-1]) * b.shape[-1]
     if tiles.uses_matrix_units(step, dtype):
         suits = b.constant or same(b.strides[-2], 1)  # it need not be transposed in each run
     else:
         suits = b.constant and dtype == float32
-    return suits and (hint(b.shape[-2]) <= SHALLOW or hint(out.size) <= FEW_RESULTS)
+    return suits and (hint(b.shape[-2]) <= SHALLOW or hint(results) <= FEW_RESULTS)
 
 
 def _by_cublas(step: Step, a: Buffer, b: Buffer, epilogue: Fusion | None) -> None:

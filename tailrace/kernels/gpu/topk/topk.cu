@@ -52,6 +52,18 @@ template <class Item, int ROOM> DEVICE void append(Item (&list)[ROOM], int& coun
     if (int at = atomicAdd(&count, 1); at < ROOM) list[at] = item;
 }
 
+// The block sorts the best k of `count` keys to the front. `keys` is shared, with room for ITEMS a thread.
+template <int ITEMS, class Key> DEVICE void sort_best(Key* keys, int count, int k) {
+    Key own[ITEMS];
+    int team = 1;
+    while (team * ITEMS < count) team *= 2;
+#pragma unroll
+    for (int i = 0; i < ITEMS; i++)
+        own[i] = threadIdx.x * ITEMS + i < count ? keys[threadIdx.x * ITEMS + i] : 0;
+    sort_team(own, keys, threadIdx.x, team, k);
+    __syncthreads();
+}
+
 // The highest rank in each group of LANES packs. This is the only pass over the whole row.
 template <int LANES, class T, int V>
 DEVICE void find_maxima(const Pack<T, V>* packs, int count, Rank<T>* maxima) {
@@ -144,14 +156,7 @@ template <class T, class Key, class Index, int GROUPS, int LANES, int ITEMS> DEV
         __syncthreads();
     }
 
-    Key own[ITEMS];
-    int count = key_count, team = 1;
-    while (team * ITEMS < count) team *= 2;
-#pragma unroll
-    for (int i = 0; i < ITEMS; i++)
-        own[i] = threadIdx.x * ITEMS + i < count ? shared.keys[threadIdx.x * ITEMS + i] : 0;
-    sort_team(own, shared.keys, threadIdx.x, team, k);
-    __syncthreads();
+    sort_best<ITEMS>(shared.keys, key_count, k);
     values += int64(blockIdx.x) * k, indices += int64(blockIdx.x) * k;
     write_winners(shared.keys, k, threadIdx.x, THREADS, x, origins, start, first + width, values, indices);
 }
