@@ -57,6 +57,7 @@ PRODUCTS = LARGE_PRODUCTS | {
     "one whole tile": (16, 32, 32),
     "just beyond two": (33, 33, 33),
     "a tile and a row": (17, 63, 17),
+    "one row, by an odd number of panels": (1, 303, 115),
     "few enough rows to widen in place": (11, 70, 40),
     "slabs of odd depth, for several tiles": (40, 1101, 75),
 }

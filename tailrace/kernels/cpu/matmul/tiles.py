@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from tailrace.kernels.cpu.llvm import (
     CACHE_LINE,
     Pointer,
     Value,
     Variable,
+    constant,
     copy_bytes,
     either,
     fma,
@@ -30,13 +32,19 @@ from tailrace.kernels.cpu.llvm.bfloat import add_pairs
 from tailrace.kernels.cpu.matmul.operands import MOST_ROWS, STREAMS, Columns, Rows, Tile, widen
 from tailrace.kernels.cpu.matmul.slabs import shares_copy, slabs_of, widened_slab
 from tailrace.kernels.cpu.matmul.slabs import turn as turn
-from tailrace.registry.dtypes import HALVES, int64, uint8
+from tailrace.registry.dtypes import HALVES, bfloat16, float32, int64, uint8, uint32
 
 SHORT_TILES = (4, 2)  # the heights that finish a block
+THIN_ROWS = 2  # by one narrow panel have too few sums to keep up with the memory, if it holds halves
 NEAR_BYTES = 512  # how far ahead a lone tile prefetches. Any farther gets in the processor's own way
 
 
 def multiply(a: Rows, b: Columns, c: Pointer, c_pitch: Value, columns: Value, tile: Tile) -> None:
+    if tile.form == "panels" and tile.vectors == 2 and b.base.dtype in HALVES:
+        reach = where(a.size <= THIN_ROWS, columns // (2 * tile.width) * tile.width, 0)
+        with when(reach > 0):
+            _thin_sweep(*a[:4], *b, c, c_pitch, reach, tile=tile)
+        b, c, columns = b.after(2 * reach), c + 2 * reach, columns - 2 * reach
     (_by_columns if tile.form == "columns" else _by_panels)(a, b, c, c_pitch, columns, tile)
 
 
@@ -115,6 +123,54 @@ def _sweep(
         lookahead.rewind()
         for total, place in zip(sums, places):
             place[0] = total.get()
+
+
+@subroutine
+def _thin_sweep(
+    a: Pointer,
+    offsets: Pointer,
+    size: Value,
+    depth: Value,
+    b: Pointer,
+    column_step: Value,
+    k_step: Value,
+    c: Pointer,
+    c_pitch: Value,
+    reach: Value,
+    *,
+    tile: Tile,
+) -> None:
+    """THIN_ROWS by twice `reach` columns, as two panels that far apart. The sums are `_sweep`'s."""
+    picked = _clamped(constant(0), THIN_ROWS, size)
+    rows = [a + offsets[i] for i in picked]
+    with loop(0, reach, tile.width) as left:
+        columns = left, left + reach
+        sums = [variable(splat(0, c.dtype, tile.lanes)) for _ in range(THIN_ROWS * 2 * tile.vectors)]
+
+        def add(turn: Value, stream: Any) -> None:
+            places = [b + column * column_step + stream * k_step + turn * tile.width for column in columns]
+            right = [x for place in places for x in _unpacked(place, tile)]
+            _accumulate(sums, (row[turn * STREAMS + stream] for row in rows), right)
+            for place in places:
+                place.cast(uint8).prefetch(NEAR_BYTES)
+
+        with loop(depth // STREAMS) as turn:
+            for stream in range(STREAMS):
+                add(turn, stream)
+        with loop(depth % STREAMS) as last:
+            add(depth // STREAMS, last)
+        woven = [i // 2 + i % 2 * tile.lanes for i in range(tile.width)]
+        order = woven if b.dtype == bfloat16 else range(tile.width)
+        for (i, column), x, y in zip(itertools.product(picked, columns), sums[::2], sums[1::2]):
+            c[i * c_pitch + column] = x.get().shuffle(order, y.get())
+
+
+def _unpacked(row: Pointer, tile: Tile) -> list[Value]:
+    """A panel's row as two vectors. For bfloat16 they are its even and odd columns, which is cheaper."""
+    if row.dtype != bfloat16:
+        return [widen(row.load(at, tile.lanes)) for at in tile.starts]
+    pairs = row.cast(uint32).load(0, tile.lanes)
+    return [(pairs << 16).bitcast(float32), (pairs & 0xFFFF0000).bitcast(float32)]
 
 
 def _tiles(size: Value, tallest: int) -> Iterator[list[Value]]:
