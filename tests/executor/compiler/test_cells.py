@@ -80,6 +80,9 @@ FIT = {
     "weights that are computed": lambda x: scanning(
         lambda h, s: tr.tanh(tr.matmul(h, x[0, 0] * weights(6, 6), transpose_b=True) + s)
     )(x),
+    "wide weights that are computed": lambda x: tr.scan(
+        lambda h, step: tr.tanh(h @ (x[0, 0, 0] * weights(37, 37)) + step @ weights(6, 37)), x, blank(x, 37)
+    ),
     "part of a list": lambda x: collecting(x, 2, 3),
     "a state that is handed to another": two_steps_back,
     "a product of some columns": scanning(lambda h, step: tr.tanh(h[:, 1:4] @ weights(3, 6) + step)),

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from tailrace.kernels.cpu.llvm import (
-    CACHE_LINE,
-    REGISTERS,
     Pointer,
     Value,
     constant,
     covering,
     either,
-    fma,
     jit,
     lanes,
     lanes_within,
@@ -23,27 +19,28 @@ from tailrace.kernels.cpu.llvm import (
     share,
     smaller,
     splat,
-    subroutine,
     task,
     tasks_for,
-    variable,
-    vectors,
     when,
     worker,
 )
+from tailrace.kernels.cpu.row_loop.products import (
+    STRIP,
+    addresses_of,
+    columns_of,
+    in_strips,
+    multiply,
+    padded,
+)
 from tailrace.kernels.cpu.sweeps import evaluate
 from tailrace.kernels.native import Buffer, Step
-from tailrace.kernels.native.cell import Cell, Read, Stage, Stretch, stretches
+from tailrace.kernels.native.cell import Cell, Read, Stretch, stretches
 from tailrace.registry import kernel
 from tailrace.registry.dtypes import float32
-from tailrace.registry.sizes import Int, ceil_div, hint, provably, same, sym_min
+from tailrace.registry.sizes import Int, ceil_div, hint, same, sym_min
 
 MOST_WEIGHTS = 1 << 17  # which stay in a core's own cache
-FEWEST_STEPS = 4  # to repay packing them
-STRIP = CACHE_LINE // float32.itemsize  # columns of the weights that are packed together, row after row
-PANEL = 4 * STRIP  # columns that all the rows of a band multiply before they go on to the next
-BAND, TILE = 16, 4  # rows that go through the steps together, and that share each load of the weights
-UNROLLED = 4  # terms
+BAND = 16  # rows that go through the steps together
 AHEAD = 2  # steps, by which sequences are prefetched
 CYCLES_PER_COLUMN = 4  # of a formula
 STRETCH_CYCLES = 1 << 28
@@ -51,10 +48,11 @@ STRETCH_CYCLES = 1 << 28
 
 @kernel("_RowLoop", device="cpu", native=True, strided=True)
 def row_loop(step: Step, operands: Sequence[Buffer], *, steps: Int, cell: Cell) -> object:
-    if cell.weights > MOST_WEIGHTS or provably(steps < FEWEST_STEPS):
+    if cell.weights > MOST_WEIGHTS:
         return NotImplemented
     rows = operands[0].shape[0]
-    operands = [x if any(same(x.strides[-1], n) for n in (0, 1)) else step.dense(x) for x in operands]
+    weights = {n for stage in cell.stages for product in stage.products for n in product.weights}
+    operands = [(in_strips if n in weights else _in_lines)(step, x) for n, x in enumerate(operands)]
     cycles = cell.weights // (2 * lanes(float32)) + CYCLES_PER_COLUMN * sum(x.width for x in cell.stages)
     tasks = tasks_for(step, steps * rows * cycles, sym_min(rows, step.device.threads))
     scratch = step.scratch(float32, (tasks, _places(cell).size))
@@ -69,8 +67,8 @@ def row_loop(step: Step, operands: Sequence[Buffer], *, steps: Int, cell: Cell) 
     return None
 
 
-def _padded(n: int, multiple: int) -> int:
-    return ceil_div(n, multiple) * multiple
+def _in_lines(step: Step, x: Buffer) -> Buffer:
+    return x if same(x.strides[-1], 0) or same(x.strides[-1], 1) else step.dense(x)
 
 
 class Places(NamedTuple):
@@ -78,23 +76,16 @@ class Places(NamedTuple):
 
     vectors: list[int]  # within a row of a set, and then the length of that
     sums: dict[Any, int]  # for a stage and a product
-    weights: dict[Any, int]
     size: int
 
 
-def _columns(stage: Stage, number: int) -> int:
-    """Of a product, with its matrices side by side."""
-    return _padded(len(stage.products[number].weights) * _padded(stage.width, STRIP), PANEL)
-
-
 def _places(cell: Cell) -> Places:
-    vectors = [0, *itertools.accumulate(_padded(n, STRIP) for n in cell.widths)]
-    sums, weights, size = {}, {}, 2 * BAND * vectors[-1]
+    vectors = [0, *itertools.accumulate(padded(n, STRIP) for n in cell.widths)]
+    sums, size = {}, 2 * BAND * vectors[-1]
     for i, stage in enumerate(cell.stages):
-        for j, product in enumerate(stage.products):
-            sums[i, j], weights[i, j] = size, size + BAND * _columns(stage, j)
-            size += (BAND + cell.depth(product)) * _columns(stage, j)
-    return Places(vectors, sums, weights, size)
+        for j in range(len(stage.products)):
+            sums[i, j], size = size, size + BAND * columns_of(stage, j)
+    return Places(vectors, sums, size)
 
 
 class Operand(NamedTuple):
@@ -105,8 +96,8 @@ class Operand(NamedTuple):
     def line(self, *index: Any) -> Pointer:
         return self.start + sum(i * stride for i, stride in zip(index, self.strides))
 
-    def load(self, line: Pointer, column: Any, count: int, mask: Value | None = None) -> Value:
-        return splat(line[0], lanes=count) if self.repeated else line.load(column, count, mask)
+    def load(self, line: Pointer, column: Any, count: int) -> Value:
+        return splat(line[0], lanes=count) if self.repeated else line.load(column, count)
 
 
 @jit
@@ -121,8 +112,7 @@ def _row_loop(
 ) -> None:
     buffers, places = [*map(Operand, rest[::2], rest[1::2], repeated)], _places(cell)
     inputs, outputs, own = buffers[:operands], buffers[operands:], scratch + worker() * places.size
-    for (i, j), place in places.weights.items():
-        _pack(own + place, inputs, cell, cell.stages[i], j)
+    strips = {(i, j): addresses_of(inputs, cell.stages[i], j) for i, j in places.sums}
     start = constant(0) if stretch.start is None else stretch.start[0]
     stop, (top, bottom), pitch = smaller(start + stretch.most, stretch.steps), share(rows), places.vectors[-1]
 
@@ -134,7 +124,9 @@ def _row_loop(
         for state, row, place, at, n in _states(inputs, cell, places, count):
             vectors_at(start - 1).store(place + at, state.load(state.line(first + row), at, n))
         with loop(start, stop) as time:
-            band = Band(cell, places, own, (vectors_at(time), vectors_at(time - 1)), time, first, count)
+            band = Band(
+                cell, places, own, strips, (vectors_at(time), vectors_at(time - 1)), time, first, count
+            )
             for number in range(len(cell.stages)):
                 band.run(number, inputs, outputs)
         for state, row, place, at, n in _states(outputs, cell, places, count):
@@ -153,25 +145,13 @@ def _states(
             yield state, row, row * places.vectors[-1] + place, at, n
 
 
-def _pack(target: Pointer, inputs: Sequence[Operand], cell: Cell, stage: Stage, number: int) -> None:
-    """A product's weights, into strips. What pads them is zero, since a denormal would be slow."""
-    product, each = stage.products[number], _padded(stage.width, STRIP)
-    depth = cell.depth(product)
-    with loop(len(product.weights) * each * depth, _columns(stage, number) * depth, STRIP) as at:
-        target.store(at, splat(0.0, float32, STRIP))
-    for i, matrix in enumerate(inputs[n] for n in product.weights):
-        with loop(depth) as k:
-            for at, mask in vectors(0, stage.width, STRIP):
-                strip = target + (i * each + at) * depth
-                strip.store(k * STRIP, matrix.load(matrix.line(k), at, STRIP, mask))
-
-
 class Band(NamedTuple):
     """`count` rows from `first` on, in one step."""
 
     cell: Cell
     places: Places
     own: Pointer
+    strips: dict[Any, Pointer]
     sets: tuple[Pointer, Pointer]  # this step's vectors, and the previous step's
     time: Value
     first: Value
@@ -185,8 +165,8 @@ class Band(NamedTuple):
         stage, places = self.cell.stages[number], self.places
         sums = [self.own + places.sums[number, j] for j in range(len(stage.products))]
         for j, (left, _) in enumerate(stage.products):
-            sizes = places.vectors[-1], self.cell.widths[left.vector], _columns(stage, j)
-            _multiply(self.vector(left), self.own + places.weights[number, j], sums[j], self.count, *sizes)
+            sizes = places.vectors[-1], self.cell.widths[left.vector], columns_of(stage, j)
+            multiply(self.vector(left), self.strips[number, j], sums[j], self.count, *sizes)
         count = lanes_within(float32, stage.width, registers=2)
         with loop(self.count) as row, covering(constant(stage.width), count) as column:
 
@@ -203,7 +183,7 @@ class Band(NamedTuple):
                 elif op == "vector":
                     values[i] = self.vector(value, row).load(column, count)
                 elif op == "result":
-                    place = row * _columns(stage, value[0]) + value[1] * _padded(stage.width, STRIP)
+                    place = row * columns_of(stage, value[0]) + value[1] * padded(stage.width, STRIP)
                     values[i] = sums[value[0]].load(place + column, count)
                 else:
                     values[i] = evaluate(stage.terms, i, values, {})
@@ -211,30 +191,3 @@ class Band(NamedTuple):
                 self.vector(Read(vector, previous=False), row).store(column, splat(values[i], lanes=count))
             for result, i in stage.sequences:
                 line(outputs[result], write=True).store(column, splat(values[i], lanes=count))
-
-
-@subroutine
-def _multiply(
-    left: Pointer, weights: Pointer, sums: Pointer, rows: Value, pitch: int, depth: int, columns: int
-) -> None:
-    """Each sum adds its terms in order, so its bits do not depend on the tile that its row falls into."""
-    with loop(0, columns, PANEL) as panel:
-        done = constant(0)
-        for height in (TILE, 2, 1):
-            width = min(max(REGISTERS // 2 * lanes(float32) // height, STRIP), PANEL)
-            start, done = done, rows & -height
-            with loop(start, done, height) as top, loop(panel, panel + PANEL, width) as column:
-                totals = _tile(left + top * pitch, weights + column * depth, pitch, depth, height, width)
-                for (row, at), total in totals.items():
-                    sums.store((top + row) * columns + column + at, total.get())
-
-
-def _tile(left: Pointer, right: Pointer, pitch: int, depth: int, height: int, width: int) -> dict[Any, Any]:
-    places = itertools.product(range(height), range(0, width, STRIP))
-    totals = {place: variable(splat(0.0, float32, STRIP)) for place in places}
-    unrolled = math.gcd(depth, UNROLLED)
-    with loop(0, depth, unrolled) as start:
-        terms, strips = left + start, right + start * STRIP
-        for k, ((row, at), total) in itertools.product(range(unrolled), totals.items()):
-            total.set(fma(terms[row * pitch + k], strips.load(at * depth + k * STRIP, STRIP), total.get()))
-    return totals
