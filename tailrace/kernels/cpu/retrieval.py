@@ -26,7 +26,7 @@ from tailrace.kernels.cpu.llvm import (
     worker,
 )
 from tailrace.kernels.cpu.matmul.matmul import launch_product
-from tailrace.kernels.cpu.matmul.tiles import MOST_ROWS
+from tailrace.kernels.cpu.matmul.operands import MOST_ROWS
 from tailrace.kernels.cpu.matmul.weights import arrange, half_of
 from tailrace.kernels.cpu.sweeps import evaluate
 from tailrace.kernels.cpu.topk import top_k_into

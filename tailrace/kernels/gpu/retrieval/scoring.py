@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from tailrace.kernels.gpu.grids import index_type, pack_length, reach
+from tailrace.kernels.gpu.grids import index_type, pack_length, reach, shared_limit
 from tailrace.kernels.gpu.matmul import cublas, tilings
 from tailrace.kernels.gpu.matmul.matmul import SHALLOW, is_thin, tiles_beat_cublas
 from tailrace.kernels.gpu.matmul.operands import has_packs, left_operand, right_operand, whole_packs
@@ -58,7 +58,8 @@ class Scoring(NamedTuple):
         swapped = same(b.strides[0], 1)
         height, width = (hint(a.shape[0]), columns)[:: -1 if swapped else 1]
         product = tilings.Product(terms * dtype.itemsize, width, 1)
-        tile = min(tilings.PLAIN_TILES, key=lambda tile: product.nanoseconds(height, (tile, 1)))
+        choices = [tile for tile in tilings.PLAIN_TILES if tile.options["shared"] <= shared_limit(step)]
+        tile = min(choices, key=lambda tile: product.nanoseconds(height, (tile, 1)))
         plain, stored = cls(a, b, dtype, tile, swapped), cls(a, b, dtype, STORED_TILE)
         # In exact float32, cuBLAS too adds the terms of a shallow product in order.
         exact = dtype == float32 and not uses_matrix_units(step, dtype) and terms <= SHALLOW
