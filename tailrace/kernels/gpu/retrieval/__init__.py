@@ -27,6 +27,7 @@ SIEVE_CU = Source("retrieval/sieve.cu")
 MOST_K = 1024
 SAMPLED = 32  # one strip in this many, so that about this many times k scores reach the floor
 MAXIMA_PER_RESULT = 2  # in the sample, at least
+CACHED_SCORES = 12 << 20
 SCORES_PER_RESULT, LONG_ROW = 512, 1 << 15  # a row of neither does not repay the merging of its lists
 LEAST_SLACK = 64  # entries that a list may have beyond k before it is thinned
 
@@ -86,5 +87,6 @@ def matmul_top_k(
 
 def _is_worthwhile(scoring: Scoring, k: int, sampled: float) -> bool:
     """`sampled` is the time that the sample takes, as a share of the product's."""
-    long = hint(scoring.b.shape[1]) >= min(k * SCORES_PER_RESULT, LONG_ROW)
-    return long and (sampled * scoring.cost <= 1 or sampled * SAMPLED <= 2)
+    rows, width = hint(scoring.a.shape[0]), hint(scoring.b.shape[1])
+    large = rows * width > CACHED_SCORES and width >= min(k * SCORES_PER_RESULT, LONG_ROW)
+    return large and (sampled * scoring.cost <= 1 or sampled * SAMPLED <= 2)
