@@ -7,12 +7,13 @@ in threads, locks and tasks. grpcio does not document it, so no other module tou
 from __future__ import annotations
 
 import re
+import sys
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
-from grpc._cython import cygrpc
+import grpc
 
 from tailrace.registry.errors import Error
 from tailrace.serve.config import read_ssl
@@ -22,6 +23,8 @@ from tailrace.serve.status import Code, Response, StatusError, late
 
 ACCEPTED_AT_ONCE = 32  # calls that the core may hand over before any has been looked at
 TICK_SECONDS = 0.1
+
+cygrpc: Any = sys.modules.get("grpc._cython.cygrpc")  # `check_grpcio` says so if it is not there
 
 
 class Rpc:
@@ -97,6 +100,7 @@ class GrpcServer:
     """
 
     def __init__(self, settings: Settings, accept: Callable[[Rpc], None], tick: Callable[[], None]) -> None:
+        check_grpcio()
         self._accept, self._tick, self._limit = accept, tick, settings.grpc_timeout_in_ms / 1e3
         self._credentials = _credentials(settings.ssl_config_file) if settings.ssl_config_file else None
         self._queue, self._core = cygrpc.CompletionQueue(), cygrpc.Server(_channel_arguments(settings), False)
@@ -148,6 +152,20 @@ class GrpcServer:
 
     def _shut_down(self, event: Any) -> None:
         self.drained = True
+
+
+def check_grpcio() -> None:
+    """That its lower layer has what this module uses, so that the start fails and not each call."""
+    try:
+        cygrpc.ReceiveMessageOperation(0), cygrpc.ReceiveCloseOnServerOperation(0)
+        cygrpc.SendInitialMetadataOperation(None, 0), cygrpc.SendMessageOperation(b"", 0)
+        cygrpc.SendStatusFromServerOperation(None, Code.OK, b"", 0)
+        _ = cygrpc.Server((), False).request_call, cygrpc.CompletionQueue.poll, cygrpc.Call.start_server_batch
+    except (AttributeError, TypeError) as problem:
+        raise Error(
+            f"grpcio {grpc.__version__} is not as the server expects ({problem});"
+            ' install tailrace with its "serve" extra, which chooses a version that is'
+        ) from None
 
 
 def _complete(event: Any) -> None:

@@ -17,8 +17,9 @@ import grpc
 import numpy as np
 import pytest
 
+import tailrace as tr
 from tailrace import cli
-from tailrace.serve import logs, ports
+from tailrace.serve import grpc_server, logs, ports
 from tailrace.serve import server as server_module
 from tailrace.serve.grpc_api import PREDICTION
 from tailrace.serve.messages import new
@@ -109,6 +110,16 @@ def test_a_port_that_is_taken(monkeypatch, capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert command("m", f"--port={taken.getsockname()[1]}") == 1
     assert "cannot listen on 127.0.0.1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("change", ["gone", "other arguments"])
+def test_a_grpcio_that_has_changed(monkeypatch, change):
+    if change == "gone":
+        monkeypatch.setattr(grpc_server, "cygrpc", None)
+    else:
+        monkeypatch.setattr(grpc_server.cygrpc, "SendMessageOperation", lambda message: None)
+    with pytest.raises(tr.Error, match=f"grpcio {grpc.__version__} is not as the server expects"):
+        grpc_server.GrpcServer(Settings(), print, print)
 
 
 def test_it_does_not_start_without_a_sound_version(tmp_path):
