@@ -35,13 +35,13 @@ import tailrace as tr
 CORPUS = Path(__file__).parent / "models"
 ENTRIES = {entry["name"]: entry for entry in json.loads((CORPUS / "manifest.json").read_bytes())}
 Shape = tuple[int, ...]  # the leading sizes of a model's feeds
-SHAPES: dict[str, list[Shape]] = {
-    "minilm": [(1, 32), (64, 128), (32, 512)],
-    "resnet50": [(1,), (64,)],
-    "retrieval": [(retrieval.ON_GPU.queries, retrieval.ON_GPU.rows)],
-    "distilgpt2_beam": [(2,)],
-    "ssdlite_person": [(2,)],
-    "keras_bilstm_gru": [(4,)],
+SHAPES: dict[str, tuple[Shape, ...]] = {
+    "minilm": ((1, 32), (64, 128), (32, 512)),
+    "resnet50": ((1,), (64,)),
+    "retrieval": ((retrieval.ON_GPU.queries, retrieval.ON_GPU.rows),),
+    "distilgpt2_beam": ((2,),),
+    "ssdlite_person": ((2,),),
+    "keras_bilstm_gru": ((4,),),
 }
 # These run at every precision, and the others at one.
 AT_EVERY_PRECISION, ONLY_PRECISION = ("minilm", "resnet50"), {"retrieval": "tf32"}
@@ -60,6 +60,7 @@ class Job(NamedTuple):
     name: str
     precision: str
     side: str  # "tailrace", "tailrace cpu", "torch" or "torch.compile"
+    shapes: tuple[Shape, ...]
 
 
 class Prepared(NamedTuple):
@@ -96,7 +97,7 @@ def prepare_tailrace(job: Job, args: argparse.Namespace) -> Iterator[Prepared]:
         session.function(list(entry["feeds"]), entry["fetches"]),
         job.name in AT_EVERY_PRECISION,
     )
-    for shape in SHAPES[job.name]:
+    for shape in job.shapes:
         feeds, rows = read_feeds(job.name, shape).values(), CHECKED if sampled else slice(None)
         if on_cpu:
             call = partial(function, *[x[rows] for x in feeds])
@@ -113,7 +114,7 @@ def prepare_torch(job: Job, args: argparse.Namespace) -> Iterator[Prepared]:
     model = torch_models.build(job.name, job.precision)
     compiled = job.side == "torch.compile"
     model = torch.compile(model, dynamic=False) if compiled else model
-    for shape in SHAPES[job.name]:
+    for shape in job.shapes:
         feeds = {feed: torch.from_numpy(x).cuda() for feed, x in read_feeds(job.name, shape).items()}
         # cuDNN times its methods when it first meets a shape, so this one waits until the card is idle.
         model(**(feeds if compiled else {feed: x[[0, 0, 0]] for feed, x in feeds.items()}))
@@ -143,7 +144,7 @@ def timed(job: Job, calls: dict[str, Call], budget: float) -> dict[str, float]:
 
 
 def kernel_times(call: Call) -> list[tuple[str, float]]:
-    """Microseconds from the end of each kernel to the end of the next, since they start early and wait."""
+    """Microseconds of each kernel. One that starts early counts from the end of the one before."""
     from torch import profiler
 
     with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as profile:
@@ -151,8 +152,11 @@ def kernel_times(call: Call) -> list[tuple[str, float]]:
         cupy.cuda.runtime.deviceSynchronize()
     events = [x for x in profile.events() if x.device_type.name == "CUDA"]
     events.sort(key=lambda x: x.time_range.end)
-    ends = [events[0].time_range.start, *[x.time_range.end for x in events]]
-    return [(x.name.removeprefix("tailrace_"), end - start) for x, start, end in zip(events, ends, ends[1:])]
+    ends = [0, *[x.time_range.end for x in events]]
+    return [
+        (x.name.removeprefix("tailrace_"), x.time_range.end - max(x.time_range.start, last))
+        for x, last in zip(events, ends)
+    ]
 
 
 def work(job: Job, args: argparse.Namespace, pipe: Any) -> None:
@@ -193,10 +197,11 @@ def jobs_for(args: argparse.Namespace) -> Iterator[Job]:
         usual = list(TOLERANCE) if name in AT_EVERY_PRECISION else [ONLY_PRECISION.get(name, "float32")]
         sides = ["tailrace", *["torch"] * (name in TORCH_MODELS and not args.alone)]
         for precision in args.precision or usual:
-            compiled = name in AT_EVERY_PRECISION and precision in args.compile
-            yield from (Job(name, precision, side) for side in [*sides, *["torch.compile"] * compiled])
+            yield from (Job(name, precision, side, SHAPES[name]) for side in sides)
+            if name in AT_EVERY_PRECISION and precision in args.compile:
+                yield from (Job(name, precision, "torch.compile", (shape,)) for shape in SHAPES[name])
         if name in ENTRIES:
-            yield Job(name, "float32", "tailrace cpu")
+            yield Job(name, "float32", "tailrace cpu", SHAPES[name])
 
 
 def gather(pipes: dict[Job, Any], patience: float) -> dict[Job, list[Any]]:
@@ -217,11 +222,11 @@ def measure(pipes: dict[Job, Any], results: dict[Job, list[Any]]) -> dict[str, d
     table = collections.defaultdict[str, dict[str, Any]](dict)
     for job in results:
         pipes[job].send(None)
-        expected = results.get(Job(job.name, "float32", "tailrace cpu"))
+        expected = results.get(job._replace(precision="float32", side="tailrace cpu"))
         with contextlib.suppress(EOFError):
             for i, (times, kernels) in enumerate(pipes[job].recv()):
                 if times:
-                    row = table[f"{job.name} {'x'.join(map(str, SHAPES[job.name][i]))}, {job.precision}"]
+                    row = table[f"{job.name} {'x'.join(map(str, job.shapes[i]))}, {job.precision}"]
                     row |= times | ({"kernels": kernels} if kernels else {})
                 if job.side == "tailrace" and job.name in ENTRIES:
                     checked = (

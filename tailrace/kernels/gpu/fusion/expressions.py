@@ -14,6 +14,7 @@ C_NAMES = {
     "abs": "fabs", "power": "pow", "arcsin": "asin", "arccos": "acos", "arctan": "atan", "arctan2": "atan2",
     "arcsinh": "asinh", "arccosh": "acosh", "arctanh": "atanh",
 }  # fmt: skip
+SHORT_NAMES = {"abs", "maximum", "minimum", "floor", "ceil", "rint", "trunc", "copysign"}
 ROUGH_NAMES = {"erfc": "rough_erfc"}
 INTEGER_NAMES = {"abs": "magnitude", "fmod": "remainder"}
 
@@ -71,6 +72,7 @@ class Statements:
 
     def __init__(self, rough: bool = False) -> None:
         self.rough = rough  # five digits will do
+        self.long = False  # it calls a function of many instructions
         self.lines: list[str] = []
         self.fault: str | None = None  # the field that the current op reports to
 
@@ -106,6 +108,7 @@ class Statements:
 
         def call(*operands: Any) -> Value:
             dtype = next(x.dtype for x in operands if isinstance(x, Value))
+            self.long |= dtype in FLOATS and name not in SHORT_NAMES
             if self.rough and dtype == float32 and name in ROUGH_NAMES:
                 function = ROUGH_NAMES[name]
             elif dtype in FLOATS and name not in ("maximum", "minimum"):

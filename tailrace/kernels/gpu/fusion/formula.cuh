@@ -175,6 +175,7 @@ struct Unchanged {
     template <class T> DEVICE T operator()(T result, int64) const { return result; }
 };
 template <class Out> struct Rounded {
+    static constexpr bool LONG = false;
     template <class Sum, int N, class Index>
     DEVICE Pack<Out, N> operator()(const Pack<Sum, N>& sums, Index, Index, Index, bool) const {
         Pack<Out, N> results;

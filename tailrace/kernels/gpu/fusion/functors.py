@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from tailrace.kernels import cache
 from tailrace.kernels.gpu.fusion.expressions import Statements, Value, literal
 from tailrace.kernels.gpu.grids import aligned_pack, pack_length
-from tailrace.kernels.gpu.source import Functor
+from tailrace.kernels.gpu.source import Functor, spelled
 from tailrace.kernels.native import Buffer
 from tailrace.kernels.native.formula import REDUCTIONS, Fusion, compute
 from tailrace.registry import Ints
@@ -102,7 +102,8 @@ class FunctorWriter:
             "return out;",
         ]
         parameters = f"const Sums& sums, {index} row, {index} column, {index} width, bool inside"
-        return self._struct(f"template <class Sums> DEVICE {pack} operator()({parameters})", body)
+        signature = f"template <class Sums> DEVICE {pack} operator()({parameters})"
+        return self._struct(f"static constexpr bool LONG = {spelled(m.long)}; {signature}", body)
 
     def for_rows(self, held: bool) -> tuple[Functor, list[bool]]:
         """Also says, for each pass, whether it visits the whole row."""

@@ -28,6 +28,50 @@ template <class Index> struct Grid {
 };
 
 // Where the terms are shared among tiles, `out` has the sums of one share after another.
+template <int V, class Tile, class Place, class Out, class Index, class Finish> DEVICE void store_tile(
+    const Tile& tile, const Place& place, Out* out, const Grid<Index>& grid, const Finish& finish
+) {
+    // Finishing many results before storing any lets the epilogue's loads overlap. A LONG one would then
+    // outgrow the instruction cache, so it loops, and the rows that are left move up after each turn.
+    constexpr int ROWS = Tile::ROWS, COLUMNS = Tile::COLUMNS, AT_ONCE = Finish::LONG ? 2 : ROWS;
+    Pack<typename Tile::Sum, V> sums[ROWS][COLUMNS / V];
+#pragma unroll
+    for (int i = 0; i < ROWS * COLUMNS; i++)
+        sums[i / COLUMNS][i % COLUMNS / V][i % V] = tile.sum(i / COLUMNS, i % COLUMNS);
+    Index pitch = grid.columns * Index(grid.groups.by), first = place.group * grid.columns;
+#pragma unroll 1
+    for (int done = 0; done < ROWS; done += AT_ONCE) {
+        Pack<Out, V> results[AT_ONCE][COLUMNS / V];
+#pragma unroll
+        for (int j = 0; j < COLUMNS; j += V)
+#pragma unroll
+            for (int i = 0; i < AT_ONCE; i++) {
+                Index row = place.top + Tile::row(done + i), column = place.side + Tile::column(j);
+                bool inside = row < grid.rows && column < grid.columns;
+                row = min(row, grid.rows - 1), column = first + min(column, grid.columns - V);
+                results[i][j / V] = finish(sums[i][j / V], row, column, pitch, inside);
+            }
+#pragma unroll
+        for (int i = 0; i < AT_ONCE; i++) {
+            Index row = place.top + Tile::row(done + i), column = place.side + Tile::column(0);
+            Out* to = out + ((place.share * grid.rows + min(row, grid.rows - 1)) * pitch + first + column);
+            auto store_row = [&](auto aligned) {
+#pragma unroll
+                for (int j = 0; j < COLUMNS; j += V)
+                    if (int ahead = Tile::column(j) - Tile::column(0); column + ahead < grid.columns)
+                        store(to + ahead, results[i][j / V], aligned);
+            };
+            if (row >= grid.rows) continue;
+            if (is_aligned<V>(out)) store_row(Aligned<true>());
+            else store_row(Aligned<false>());
+        }
+#pragma unroll
+        for (int i = AT_ONCE; i < ROWS; i++)
+#pragma unroll
+            for (int j = 0; j < COLUMNS / V; j++) sums[i - AT_ONCE][j] = sums[i][j];
+    }
+}
+
 template <class Tile, int SHARED, int V, class Left, class Right, class Index, class Out, class Finish>
 DEVICE void store_tiles(Left& a, Right& b, Out* out, const Grid<Index>& grid, const Finish& finish) {
     int slabs = (a.packs - 1u) / (LINE_PACKS * grid.shares) + 1;
@@ -37,36 +81,7 @@ DEVICE void store_tiles(Left& a, Right& b, Out* out, const Grid<Index>& grid, co
         return share * slabs;
     };
     auto ending = [&](int number, const Tile& tile) {
-        auto [top, side, group, share] = grid.template place<Tile>(number);
-        Index pitch = grid.columns * Index(grid.groups.by), first = group * grid.columns;
-        // Finishing all the results before storing any lets the epilogue's loads overlap.
-        Pack<Out, V> results[Tile::COLUMNS / V][Tile::ROWS];
-#pragma unroll
-        for (int j = 0; j < Tile::COLUMNS; j += V)
-#pragma unroll
-            for (int i = 0; i < Tile::ROWS; i++) {
-                Index row = top + Tile::row(i), column = side + Tile::column(j);
-                bool inside = row < grid.rows && column < grid.columns;
-                Pack<typename Tile::Sum, V> sums;
-#pragma unroll
-                for (int k = 0; k < V; k++) sums[k] = tile.sum(i, j + k);
-                row = min(row, grid.rows - 1), column = first + min(column, grid.columns - V);
-                results[j / V][i] = finish(sums, row, column, pitch, inside);
-            }
-#pragma unroll
-        for (int i = 0; i < Tile::ROWS; i++) {
-            Index row = top + Tile::row(i), column = side + Tile::column(0);
-            Out* to = out + ((share * grid.rows + min(row, grid.rows - 1)) * pitch + first + column);
-            auto store_row = [&](auto aligned) {
-#pragma unroll
-                for (int j = 0; j < Tile::COLUMNS; j += V)
-                    if (int ahead = Tile::column(j) - Tile::column(0); column + ahead < grid.columns)
-                        store(to + ahead, results[j / V][i], aligned);
-            };
-            if (row >= grid.rows) continue;
-            if (is_aligned<V>(out)) store_row(Aligned<true>());
-            else store_row(Aligned<false>());
-        }
+        store_tile<V>(tile, grid.template place<Tile>(number), out, grid, finish);
     };
     for_each_tile<Tile, SHARED>(a, b, blockIdx.x, gridDim.x, grid.tiles, slabs, seek, ending);
 }

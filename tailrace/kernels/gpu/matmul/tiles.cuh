@@ -81,8 +81,9 @@ template <class T, int HEIGHT_, int WIDTH_, int BLOCK_, int COLUMNS_> struct Pla
     using Sum = Wide<T>;
     static constexpr int HEIGHT = HEIGHT_, WIDTH = WIDTH_, BLOCK = BLOCK_, COLUMNS = COLUMNS_, RUN = 4;
     static constexpr int ACROSS = WIDTH / COLUMNS, DOWN = BLOCK / ACROSS, ROWS = HEIGHT / DOWN;
+    static constexpr int RUNS = COLUMNS / RUN;
     // Packs of terms in a turn of the loop, which is slower if it outgrows the instruction cache.
-    static constexpr int UNROLLED = sizeof(T) != 4 || ROWS * COLUMNS > 96 ? 1 : ROWS * COLUMNS > 64 ? 2 : 4;
+    static constexpr int UNROLLED = sizeof(T) != 4 || ROWS * COLUMNS > 64 ? 1 : 4;
     static_assert(DOWN % LINE_PACKS == 0);
     template <class Index, bool ALIGNED> using Right = Terms<T, Index, WIDTH, BLOCK, ALIGNED>;
     Sum sums[ROWS][COLUMNS];
@@ -96,22 +97,20 @@ template <class T, int HEIGHT_, int WIDTH_, int BLOCK_, int COLUMNS_> struct Pla
         b += column(0) * sizeof(T);
 #pragma unroll(UNROLLED)
         for (int pack = 0; pack < LINE_PACKS; pack++) {
-            Pack<T, PACK<T>> left[ROWS];
+            Pack<T, RUN> right[PACK<T>][RUNS];
 #pragma unroll
-            for (int i = 0; i < ROWS; i++)
-                left[i] = shared_pack<PACK<T>, T>(a + swizzled(row(0), pack) + i * DOWN * LINE_BYTES);
+            for (int i = 0; i < PACK<T> * RUNS; i++) {
+                uint32 at = (pack * PACK<T> + i / RUNS) * WIDTH + i % RUNS * RUN * ACROSS;
+                right[i / RUNS][i % RUNS] = shared_pack<RUN, T>(b + at * sizeof(T));
+            }
 #pragma unroll
-            for (int term = 0; term < PACK<T>; term++) {
-                Pack<T, RUN> right[COLUMNS / RUN];
+            for (int i = 0; i < ROWS; i++) {
+                auto left = shared_pack<PACK<T>, T>(a + swizzled(row(0), pack) + i * DOWN * LINE_BYTES);
 #pragma unroll
-                for (int j = 0; j < COLUMNS; j += RUN)
-                    right[j / RUN] =
-                        shared_pack<RUN, T>(b + ((pack * PACK<T> + term) * WIDTH + j * ACROSS) * sizeof(T));
-#pragma unroll
-                for (int i = 0; i < ROWS; i++)
+                for (int term = 0; term < PACK<T>; term++)
 #pragma unroll
                     for (int j = 0; j < COLUMNS; j++)
-                        sums[i][j] += Sum(left[i][term]) * Sum(right[j / RUN][j % RUN]);
+                        sums[i][j] += Sum(left[term]) * Sum(right[term][j / RUN][j % RUN]);
             }
         }
     }
