@@ -23,7 +23,8 @@ from tailrace.kernels.cpu.llvm import (
     variable,
     when,
 )
-from tailrace.kernels.cpu.matmul import tiles
+from tailrace.kernels.cpu.matmul import slabs, tiles
+from tailrace.kernels.cpu.matmul.operands import Columns, Rows, Tile
 from tailrace.registry.dtypes import int64
 
 STRIP = 24  # queries whose scores are held at once. It is a multiple of each tile's height
@@ -85,9 +86,9 @@ def _copy(b: Pointer, pitch: Value, depth: Value, columns: Value, panels: Pointe
 
 @subroutine
 def _turn(b: Pointer, pitch: Value, depth: Value, columns: Value, panels: Pointer, *, vectors: int) -> None:
-    tile = tiles.Tile("turned", 1, vectors, lanes(panels.dtype))
+    tile = Tile("turned", 1, vectors, lanes(panels.dtype))
     with loop(0, columns, tile.width) as column:
-        tiles.turn(b + column * pitch, pitch, depth, columns - column, panels + column * depth, tile=tile)
+        slabs.turn(b + column * pitch, pitch, depth, columns - column, panels + column * depth, tile=tile)
 
 
 @subroutine
@@ -108,10 +109,10 @@ def multiply(
     """c = a b, or if it `adds`, c += a b."""
     count = lanes(c.dtype)
     if method.form == "columns":
-        offsets, tile = stack(int64, STRIP), tiles.Tile(method.form, method.height, method.vectors, count)
+        offsets, tile = stack(int64, STRIP), Tile(method.form, method.height, method.vectors, count)
         with loop(rows) as i:
             offsets[i] = i * a_pitch
-        queries, keys = tiles.Rows(a, offsets, rows, depth), tiles.Columns(b, b_pitch, b_pitch)
+        queries, keys = Rows(a, offsets, rows, depth), Columns(b, b_pitch, b_pitch)
         return tiles.multiply(queries, keys, c, c_pitch, columns, tile)
 
     with loop(0, columns, width := method.vectors * count) as column, loop(0, rows, method.height) as top:

@@ -31,7 +31,6 @@ from tailrace.kernels.cpu.llvm import (
 from tailrace.kernels.cpu.llvm.bfloat import add_pairs
 from tailrace.kernels.cpu.matmul.operands import MOST_ROWS, STREAMS, Columns, Rows, Tile, widen
 from tailrace.kernels.cpu.matmul.slabs import shares_copy, slabs_of, widened_slab
-from tailrace.kernels.cpu.matmul.slabs import turn as turn
 from tailrace.registry.dtypes import HALVES, bfloat16, float32, int64, uint8, uint32
 
 SHORT_TILES = (4, 2)  # the heights that finish a block
