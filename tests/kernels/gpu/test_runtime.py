@@ -147,7 +147,7 @@ def test_pytorch_arrays_are_borrowed_in_the_order_of_their_stream(cupy):
 def test_the_session_works_after_running_out_of_memory(cupy):
     run, _ = prepared(lambda n: tr.cumsum(tr.fill([n, 1024], 1.0))[-1], FOREVER, max_memory=2**50)
     with pytest.raises(tr.LimitError, match="out of memory"):
-        run(np.int64(2**28))
+        run(np.int64(2**38))
     assert_array_equal(run(np.int64(3)), np.full(1024, 3))
 
 
