@@ -39,7 +39,7 @@ from tailrace.registry import kernel
 from tailrace.registry.dtypes import float32
 from tailrace.registry.sizes import Int, ceil_div, hint, same, sym_min
 
-MOST_WEIGHTS = 1 << 17  # which stay in a core's own cache
+MOST_WEIGHTS = 80 << 10  # which stay in a core's own cache. With more, threads had better share one row
 BAND = 16  # rows that go through the steps together
 AHEAD = 2  # steps, by which sequences are prefetched
 CYCLES_PER_COLUMN = 4  # of a formula
