@@ -66,6 +66,11 @@ def attended(x):
     return tr.matmul(tr.matmul(heads, heads, transpose_b=True), heads)
 
 
+def masked_attention(q, k, keep):
+    scores = tr.where(keep[:, None] > -3, tr.matmul(q, k, transpose_b=True) / 64, -1e9)
+    return tr.matmul(tr.softmax(scores), k + 4)
+
+
 def ranked(k):
     return lambda x: tr.top_k(x, k if isinstance(k, int) else k(tr.shape(x)[-1]))
 
@@ -114,6 +119,12 @@ SWEEPS = {
         (0, 1, 130, 131, 255, 500, 300),
     ),
     "attention": Sweep(attended, lambda n: [small(3, n, 64)], (*SHORT[1:], 201, 255)),
+    "fused attention": Sweep(
+        masked_attention, lambda n: [small(n, n, 40), small(n, n + 2, 40), small(n, n + 2)]
+    ),
+    "attention of one query": Sweep(
+        masked_attention, lambda n: [small(2, 1, 32), small(2, n, 32), small(2, n)], (0, 1, 35, *LONG[:9])
+    ),
     "a convolution": Sweep(convolved, images(8), IMAGES),
     "a convolution of odd channels": Sweep(lambda x: convolved(x, 5), images(3), IMAGES),
     "a convolution of halves": Sweep(convolved, images(8, "float16"), IMAGES),

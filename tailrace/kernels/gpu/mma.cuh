@@ -32,7 +32,7 @@ template <class T> DEVICE void mma(float (&sums)[4], const Words<4>& a, uint32 b
 
 DEVICE uint32 to_tf32(float x) {
     uint32 word;
-    if constexpr (__CUDA_ARCH__ >= 900) asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(word) : "f"(x));  // one instruction
+    if constexpr (__CUDA_ARCH__ >= 900) asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(word) : "f"(x));  // quicker
     else asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(x));
     return word;
 }

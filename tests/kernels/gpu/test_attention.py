@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose
 
+import tailrace as tr
 from tailrace.registry.dtypes import bfloat16
 from tests.support.gpu_attention import BIASED, CAPPED_AND_WEIGHTED, CAUSAL, PLAIN, SELECTED_TWICE
 from tests.support.gpu_plans import planned
@@ -46,7 +47,8 @@ SHAPES = {
     "two widths": (20, 150, 100, 80, 40),
     "odd widths": (2, 33, 65, 13, 7),
     "heads of 128": (15, 200, 130, 128, 128),
-    "heads of 256": (15, 200, 70, 256, 256),
+    "heads of 256": (60, 60, 70, 256, 256),
+    "many short rows": (200, 9, 20, 16, 16),
     "one query": (8, 1, 37, 64, 64),
     "one query and shares of the keys": (1, 1, 5001, 64, 64),
     "many queries and shares of the keys": (1, 100, 1100, 32, 36),
@@ -121,3 +123,37 @@ def test_keys_that_follow_a_cache(cached, precision):
     m = 1 + cached % 3
     q, k, v = heads(2, m, cached + m, 64, 64)
     check(BIASED, q, k, v, normal(2, 1, m, cached + m), precision=precision, cached=cached)
+
+
+@pytest.mark.parametrize("name", ["ragged tiles", "heads of 20", "heads of 256"])
+def test_the_way_of_cards_before_ampere(monkeypatch, name):
+    for module in "attention", "grids":
+        monkeypatch.setattr(f"tailrace.kernels.gpu.{module}.architecture", lambda step: 75)
+    check(PLAIN, *(x.astype("float16") for x in heads(*SHAPES[name])))
+
+
+@pytest.mark.parametrize("precision", ["tf32", "float16", "bfloat16"])
+def test_a_layer_with_open_sizes(precision):
+    with tr.Graph() as graph:
+        x, keep = tr.placeholder("float32", [None, None, 64]), tr.placeholder("bool", [None, None])
+        q, k, v = (tr.matmul(x, normal(64, 64, seed=i) / 8) for i in range(3))
+        scores = tr.where(keep[:, None], tr.matmul(q, k, transpose_b=True) / 8, -1e9)
+        y = tr.matmul(tr.matmul(tr.softmax(scores), v), normal(64, 64, seed=3) / 8)
+    session, reference = tr.Session(graph, "gpu", precision=precision), tr.Session(graph, compile=False)
+    for shape in (3, 65), (4, 127), (3, 100):
+        feeds = {x: normal(*shape, 64), keep: normal(*shape) > -1}
+        assert " attend<" in session.explain(y, feeds)
+        assert_allclose(session.run(y, feeds), reference.run(y, feeds), 0, 2 * TOLERANCES[precision])
+
+
+def test_keys_that_the_data_counts():
+    with tr.Graph() as graph:
+        q, rows, keep = (tr.placeholder(*x) for x in [("f4", [5, 32]), ("f4", [900, 32]), ("bool", [900])])
+        k = tr.boolean_mask(rows, keep)
+        y = tr.matmul(tr.softmax(tr.matmul(q, k, transpose_b=True) / 6), k)
+    session = tr.Session(graph, "gpu")
+    for n in 70, 0, 1, 900:
+        feeds = {q: normal(5, 32), rows: normal(900, 32), keep: np.arange(900) < n}
+        assert " attend<" in session.explain(y, feeds)
+        want = PLAIN.expected(feeds[q], *[feeds[rows][:n]] * 2, []) if n else np.zeros((5, 32))
+        assert_allclose(session.run(y, feeds), want, 0, TOLERANCES["float32"])

@@ -124,6 +124,19 @@ def test_other_cards_have_tiles_that_fit(architecture, kind):
     assert entry.shared <= 99 << 10 and compiler.compile_text(entry.name, entry.text, architecture)
 
 
+@pytest.mark.parametrize(
+    ("architecture", "engine", "limit"), [(OLDEST, "MultiplyAdds", 64), (86, "MatrixUnits", 99)]
+)
+def test_attention_fits_other_cards(architecture, engine, limit):
+    with tr.Graph() as graph:
+        feeds = {tr.placeholder("float16", [9, n, 256]): of(9, n, 256, dtype="float16") for n in (60, 200)}
+        result = attention(*feeds)
+    (device := AbsentGpu(architecture=architecture)).session(graph).warm_up(result, feeds)
+    (entry,) = [entry for entry in device.entries() if f"attend<{engine}" in entry.text]
+    assert entry.shared <= limit << 10
+    assert compiler.compile_text(entry.name, entry.text, architecture).startswith(b"\x7fELF")
+
+
 def test_an_old_card_and_driver_need_no_conditional_nodes():
     tasks = scheduled(*GRAPHS["a loop in a graph"], conditional_nodes=False)
     cubins = [compiler.compile_text(entry.name, entry.text, OLDEST) for entry in tasks.entries()]

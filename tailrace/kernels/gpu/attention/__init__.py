@@ -34,6 +34,8 @@ from tailrace.registry.sizes import Int, ceil_div, hint, known_divisor, provably
 ATTENTION_CU = Source("attention/attention.cu")
 DTYPES = HALVES | {float32}
 WIDEST_HEAD = 256  # whose results still fit in registers
+# Beyond the first two, whole products of floats are quicker. They are used while their scores are this few.
+WIDE_HEAD, MANY_QUERIES, STORED_SCORES = 128, 64, 1 << 27
 FEW_QUERIES = 4  # up to here, reading floats takes longer than multiplying them exactly
 
 
@@ -69,14 +71,14 @@ def _attend(
     query_axis: int,
 ) -> object:
     n = sum(k.shape[-2] for k in keys)
-    if (tiling := _tiling(step, q, keys[0], values[0], n)) is None:
+    if (tiling := _tiling(step, q, keys[0], values[0], operands, n)) is None:
         return NotImplemented
     kinds = [_matrix(parts) for parts in ([q], keys, values)]
     matrices = q, keys[0], keys[-1], values[0], values[-1], result_rows(step.outputs[0], query_axis)
     q, k, new_k, v, new_v, out, *operands = _batch_merged([*matrices, *operands])
     *batch, m, e = out.shape
     blocks = ceil_div(m, tiling.height)
-    shares = tilings.shares(hint(math.prod(batch) * blocks), hint(n))
+    shares = tilings.shares(tiling, upper_bound(math.prod(batch) * blocks), hint(m), hint(n))
     share, target, summaries = n, out, None
     if shares > 1:
         share = ceil_div(n, shares * tiling.keys) * tiling.keys
@@ -109,7 +111,7 @@ def _attend(
     return None
 
 
-def _tiling(step: Step, q: Buffer, k: Buffer, v: Buffer, n: Int) -> Tiling | None:
+def _tiling(step: Step, q: Buffer, k: Buffer, v: Buffer, operands: list[Buffer], n: Int) -> Tiling | None:
     batch, m = hint(math.prod(q.shape[:-2])), hint(q.shape[-2])
     widths = upper_bound(q.shape[-1]), upper_bound(v.shape[-1])
     if max(widths) > WIDEST_HEAD:
@@ -117,10 +119,13 @@ def _tiling(step: Step, q: Buffer, k: Buffer, v: Buffer, n: Int) -> Tiling | Non
     dtype = operand_dtype(step, q, k, v)
     exact = dtype == float32 and step.device.precision == "float32"
     if exact or architecture(step) < AMPERE or (m <= FEW_QUERIES and k.dtype == v.dtype == float32):
-        tiling = tilings.by_multiply_adds(float32, batch, m, hint(n), *widths)
+        tiling = tilings.by_multiply_adds(batch, m, hint(n), *widths)
     else:
         tiling = tilings.on_matrix_units(dtype, batch, m, hint(n), *widths)
-    return tilings.fitted(tiling, shared_limit(step))
+    wide_floats = tiling.dtype == float32 and max(widths) > WIDE_HEAD and m > MANY_QUERIES
+    if wide_floats and upper_bound(math.prod(q.shape[:-1]) * n) <= STORED_SCORES:
+        return None
+    return tilings.fitted(tiling, shared_limit(step), sum(x.dtype.itemsize for x in operands))
 
 
 def _batch_merged(buffers: Sequence[Buffer]) -> list[Buffer]:

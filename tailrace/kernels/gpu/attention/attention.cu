@@ -2,67 +2,7 @@
 #pragma once
 #include "attention/engines.cuh"
 #include "attention/operands.cuh"
-
-constexpr float LOG2_E = 1.4426950408889634f, LEAST_FLOAT = -3.4028234663852886e38f;
-
-DEVICE float two_to(float x) {
-    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-    return x;
-}
-
-// What turns weights that are relative to one peak into those of a higher one. Both may be infinite.
-DEVICE float rescaling(float peak, float higher) { return two_to(fminf((peak - higher) * LOG2_E, 0)); }
-
-// Of a query over some keys. Its weights are exp(score - peak), and add up to `sum`. They are `used` unless
-// the formula of the weights has selected none, in which case a softmax of NaN does not reach the result.
-struct alignas(16) Summary {
-    float peak, sum;
-    int32 used;
-    DEVICE float scale() const { return used ? __fdividef(1, sum) : 1; }
-};
-
-// Turns scores into weights. A peak may lag behind the highest score by SLACK, so that it seldom has to move.
-template <int SLACK, class Engine>
-DEVICE void exponentiate(Engine& engine, typename Engine::Scores& s, float (&peaks)[Engine::ROWS]) {
-    // Up to here, one multiply-add can both subtract the peak and change the base.
-    constexpr float MODERATE = 64;
-    float highest[Engine::ROWS], shifts[Engine::ROWS];
-    bool unusual = false;
-#pragma unroll
-    for (int i = 0; i < Engine::ROWS; i++) {
-        highest[i] = s[i][0];
-#pragma unroll
-        for (int j = 1; j < Engine::SCORES; j++) highest[i] = fmaxf(highest[i], s[i][j]);
-        unusual |= highest[i] > peaks[i] + SLACK || fabsf(peaks[i]) > MODERATE;
-        shifts[i] = peaks[i] * -LOG2_E;
-    }
-    if (__any_sync(ALL_LANES, unusual)) {
-        bool extreme = false;
-#pragma unroll
-        for (int i = 0; i < Engine::ROWS; i++) {
-#pragma unroll
-            for (int bit = 1; bit < Engine::TEAM; bit *= 2)
-                highest[i] = fmaxf(highest[i], from_partner(highest[i], Engine::partner(bit)));
-            float peak = highest[i] > peaks[i] + SLACK ? highest[i] : peaks[i];
-            float factor = rescaling(peaks[i], peak);
-            engine.sums[i] *= factor;
-#pragma unroll
-            for (int j = 0; j < Engine::RESULTS; j++) engine.results[i][j] *= factor;
-            peaks[i] = peak;
-            extreme |= fabsf(peak) > MODERATE;
-            shifts[i] = fabsf(peak) > MODERATE ? 0 : peak * -LOG2_E;
-        }
-        if (__any_sync(ALL_LANES, extreme))
-#pragma unroll
-            for (int i = 0; i < Engine::ROWS; i++)
-#pragma unroll
-                for (int j = 0; j < Engine::SCORES; j++) s[i][j] -= fabsf(peaks[i]) > MODERATE ? peaks[i] : 0;
-    }
-#pragma unroll
-    for (int i = 0; i < Engine::ROWS; i++)
-#pragma unroll
-        for (int j = 0; j < Engine::SCORES; j++) s[i][j] = two_to(fmaf(s[i][j], LOG2_E, shifts[i]));
-}
+#include "attention/softmax.cuh"
 
 template <bool VALUE> struct Flag { static constexpr bool value = VALUE; };
 
@@ -75,8 +15,8 @@ template <
     bool WEIGHTED, bool PACKED, class Out, class Summaries, class Formulas, class Strides = Ints<RANK + 2>>
 DEVICE void attend(
     const typename Q::Element* q_base, Strides q_strides,
-    const typename K::Element* k_base, Strides k_strides, const typename K::Element* new_k, Strides new_k_strides,
-    const typename V::Element* v_base, Strides v_strides, const typename V::Element* new_v, Strides new_v_strides,
+    const typename K::Element* k_base, Strides k_strides, decltype(k_base) new_k, Strides new_k_strides,
+    const typename V::Element* v_base, Strides v_strides, decltype(v_base) new_v, Strides new_v_strides,
     Out* out, Strides out_strides, Summaries summaries, Ints<2 * RANK - 2> divisors, Divisor blocks,
     Index m, Index n, Index seam, Index share, int d, int e, Formulas formulas
 ) {
@@ -90,11 +30,11 @@ DEVICE void attend(
     };
     Shared& shared = *dynamic_shared<Shared>();
 
-    const formula::Axes<RANK> axes{divisors};
-    int32 batch = blockIdx.x;
-    Index top = Index(blocks.peel(batch)) * HEIGHT, begin = blockIdx.y * share, end = min(begin + share, n);
+    formula::Batch<RANK> batch{{divisors}, int32(blockIdx.x)};
+    Index top = Index(blocks.peel(batch.number)) * HEIGHT;
+    Index begin = blockIdx.y * share, end = min(begin + share, n);
     auto rows_of = [&](auto* base, const Strides& strides) {
-        return Rows{base + batch_offset(axes, batch, strides), strides[RANK], strides[RANK + 1]};
+        return Rows{base + batch.offset(strides), strides[RANK], strides[RANK + 1]};
     };
     const Q q{rows_of(q_base, q_strides), rows_of(q_base, q_strides), m, d};
     const K k{rows_of(k_base, k_strides), rows_of(new_k, new_k_strides), seam, d};
@@ -104,8 +44,13 @@ DEVICE void attend(
     auto fetch = [&](Index first, int stage) {
         if (first >= end) return;
         int rows = RAGGED ? min(end - first, Index(KEYS)) : KEYS;
-        shared.k[stage].template fill<BLOCK>(k, first, rows, [](int key) { return Engine::place_key(key); });
-        shared.v[stage].template fill<BLOCK>(v, first, rows, [](int key) { return Engine::place_value(key); });
+        shared.k[stage].template fill<BLOCK>(k, first, rows, [](int i) { return Engine::place_key(i); });
+        shared.v[stage].template fill<BLOCK>(v, first, rows, [](int i) { return Engine::place_value(i); });
+        static_assert(KEYS <= BLOCK);
+        if (int key = threadIdx.x; key < KEYS) {
+            formula::KeyRun<Index, RANK, KEYS, STAGES, 1, RAGGED> run{batch, 0, first, end - 1, key, stage};
+            formulas.template at<formula::Fetches>(run, 0);
+        }
         commit_copies();
     };
 
@@ -124,18 +69,22 @@ DEVICE void attend(
             for (int j = 0; j < Engine::SCORES; j += RUN)
 #pragma unroll
                 for (int i = 0; i < ROWS; i++) {
-                    Index key = first + Engine::member() * RUN + j * TEAM;
-                    formula::KeyRun<Index, RANK, RUN, EDGE> run{axes, batch, min(query(i), m - 1), key, end - 1};
+                    int key = Engine::member() * RUN + j * TEAM;
+                    formula::KeyRun<Index, RANK, KEYS, STAGES, RUN, EDGE> run{
+                        batch, min(query(i), m - 1), first, end - 1, key, stage};
                     Pack<float, RUN> values;
 #pragma unroll
                     for (int w = 0; w < RUN; w++) values[w] = s[i][j + w];
                     values = through(i, run, values);
 #pragma unroll
-                    for (int w = 0; w < RUN; w++) s[i][j + w] = EDGE && key + w >= end ? beyond : values[w];
+                    for (int w = 0; w < RUN; w++)
+                        s[i][j + w] = EDGE && key + w >= end - first ? beyond : values[w];
                 }
         };
         engine.score(shared.q, shared.k[stage], first == begin, s);
-        apply(formula::lowest<float>(), [&](int, auto run, auto x) { return formulas.template at<0>(run, x); });
+        apply(formula::lowest<float>(), [&](int, auto run, auto x) {
+            return formulas.template at<formula::Scores>(run, x);
+        });
         exponentiate<WEIGHTED ? 0 : 5>(engine, s, peaks);
         engine.add_up(s);
         if constexpr (WEIGHTED)
@@ -143,10 +92,10 @@ DEVICE void attend(
                 auto probe = x;
 #pragma unroll
                 for (int w = 0; w < RUN; w++) probe[w] = __uint_as_float(0x7fc00000);
-                probe = formulas.template at<1>(run, probe);
+                probe = formulas.template at<formula::Weights>(run, probe);
 #pragma unroll
                 for (int w = 0; w < RUN; w++) used[i] |= probe[w] != 0;
-                return formulas.template at<1>(run, x);
+                return formulas.template at<formula::Weights>(run, x);
             });
         engine.mix(s, shared.v[stage], shared.scratch);
     };
@@ -154,8 +103,8 @@ DEVICE void attend(
     if (begin < end)
         shared.q.template fill<BLOCK>(q, top, min(m - top, Index(HEIGHT)), [](int row) { return row; });
     if (STAGES == 2) fetch(begin, 0);
-    // But for its part in the copies. The vote tells the compiler that a warp does not diverge here.
-    bool idle = __all_sync(ALL_LANES, top + (Engine::top() & -(Engine::TOGETHER * Engine::HEIGHT)) >= m);
+    // An idle warp only copies. The vote tells the compiler that a warp does not diverge here.
+    bool idle = __all_sync(ALL_LANES, top + Engine::top() >= m);
     int stage = 0;
 #pragma unroll 1
     for (Index first = begin; first < end; first += KEYS, stage ^= STAGES - 1) {
@@ -164,7 +113,6 @@ DEVICE void attend(
             fetch(first, 0);
         }
         await_copies();
-        Engine::publish();
         __syncthreads();
         if (STAGES == 2) fetch(first + KEYS, stage ^ 1);
         Engine::prepare(shared, stage, first == begin);
@@ -174,18 +122,19 @@ DEVICE void attend(
     }
     if (idle) return;
 
-    out += batch_offset(axes, batch, out_strides) + blockIdx.y * e;
+    out += batch.offset(out_strides) + blockIdx.y * e;
 #pragma unroll
     for (int i = 0; i < ROWS; i++) {
         Summary summary{peaks[i], engine.total(i), used[i]};
         if constexpr (WEIGHTED)
 #pragma unroll
-            for (int bit = 1; bit < TEAM; bit *= 2) summary.used |= from_partner(summary.used, Engine::partner(bit));
+            for (int bit = 1; bit < TEAM; bit *= 2)
+                summary.used |= from_partner(summary.used, Engine::partner(bit));
         Out* row = out + query(i) * out_strides[RANK];
         float scale = 1;
         if constexpr (is_same<Summaries, decltype(nullptr)>) scale = summary.scale();
         else if (query(i) < m && Engine::member() == 0)
-            ((Summary*)summaries)[(int64(batch) * m + query(i)) * gridDim.y + blockIdx.y] = summary;
+            ((Summary*)summaries)[(int64(batch.number) * m + query(i)) * gridDim.y + blockIdx.y] = summary;
 #pragma unroll
         for (int number = 0; number < Engine::RESULTS / Engine::SPAN; number++) {
             int column;
@@ -201,8 +150,8 @@ DEVICE void attend(
 
 // A warp adds up the shares of one query for eight columns, always in the same order.
 template <int RANK, class Out> DEVICE void merge_shares(
-    const float* parts, const float* summaries, Out* out, Ints<RANK + 1> strides, Ints<2 * RANK - 2> divisors,
-    int32 warps, Divisor eights, int shares, int e
+    const float* parts, const float* summaries, Out* out, Ints<RANK + 1> strides,
+    Ints<2 * RANK - 2> divisors, int32 warps, Divisor eights, int shares, int e
 ) {
     int32 row = blockIdx.x * (THREADS / WARP) + threadIdx.x / WARP, lane = threadIdx.x % WARP;
     if (row >= warps) return;
@@ -226,5 +175,5 @@ template <int RANK, class Out> DEVICE void merge_shares(
         all.used |= from_partner(all.used, bit);
     }
     if (lane < 8 && column < e)
-        out[batch_offset(formula::Axes<RANK>{divisors}, row, strides) + column] = Out(result * all.scale());
+        out[formula::Batch<RANK>{{divisors}, row}.offset(strides) + column] = Out(result * all.scale());
 }

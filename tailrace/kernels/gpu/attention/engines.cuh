@@ -7,7 +7,7 @@
 
 template <class T, int ROWS_, int TEAM_, int KEYS_, int D, int E, int WARPS_> struct Shares {
     static constexpr int ROWS = ROWS_, TEAM = TEAM_, KEYS = KEYS_, WARPS = WARPS_;
-    static constexpr int BLOCK = WARPS * WARP, TOGETHER = 1;  // warps that multiply as one
+    static constexpr int BLOCK = WARPS * WARP;
     static constexpr int TEAMS = WARP / TEAM, HEIGHT = TEAMS * ROWS;  // of a warp
     static constexpr int SCORES = KEYS / TEAM, RUN = SCORES < 4 ? SCORES : 4;
     static constexpr int RESULTS = E / TEAM, SPAN = RESULTS % 4 == 0 ? 4 : RESULTS % 2 == 0 ? 2 : 1;
@@ -20,7 +20,6 @@ template <class T, int ROWS_, int TEAM_, int KEYS_, int D, int E, int WARPS_> st
     float results[ROWS][RESULTS] = {}, sums[ROWS] = {};
 
     static DEVICE int lane() { return threadIdx.x % WARP; }
-    static DEVICE void publish() {}
     template <class Shared> static DEVICE void prepare(Shared&, int, bool) {}
     static DEVICE int top() { return threadIdx.x / WARP * HEIGHT; }
 };
@@ -32,6 +31,9 @@ struct MatrixUnits : Shares<T, ROWS, TEAM, KEYS, D, E, WARPS> {
     static constexpr bool TF32 = is_same<T, float>;
     static constexpr int STEPS = D / MMA_TERMS<T>, PAIRS = ROWS / 2;
     static constexpr bool HOLDS_QUERIES = 4 * PAIRS * STEPS <= 32;  // in so many registers
+    using Queries = Tile<T, WARPS * S::HEIGHT, D, D * sizeof(T) % 64 == 0>;
+    using Keys = Tile<T, KEYS, D, D * sizeof(T) % 64 == 0>;
+    using Values = Tile<T, KEYS, E, E * sizeof(T) % 64 == 0>;
     struct Scratch {};
 
     Words<4> held[PAIRS][STEPS];
@@ -52,15 +54,15 @@ struct MatrixUnits : Shares<T, ROWS, TEAM, KEYS, D, E, WARPS> {
         }
     }
 
-    DEVICE void read_queries(const typename S::Queries& q, int step) {
-        uint32 own = q.address(top() + lane() % 16, lane() / 16 * q.PER);
+    DEVICE void read_queries(const Queries& q, int step) {
+        int own = q.offset(top() + lane() % 16, lane() / 16 * q.PER);
 #pragma unroll
         for (int i = 0; i < PAIRS; i++)
-            held[i][step] = load_matrices(own + q.offset(16 * i, step * MMA_TERMS<T>) * sizeof(T));
+            held[i][step] = load_matrices(shared_address(q.after(own, 16 * i, step * MMA_TERMS<T>)));
     }
 
-    DEVICE void score(const typename S::Queries& q, const typename S::Keys& k, bool first, typename S::Scores& s) {
-        uint32 keys = k.address(lane() % 8 + lane() / 16 * 8, lane() / 8 % 2 * k.PER);
+    DEVICE void score(const Queries& q, const Keys& k, bool first, typename S::Scores& s) {
+        int own = k.offset(lane() % 8 + lane() / 16 * 8, lane() / 8 % 2 * k.PER);
         if (HOLDS_QUERIES && first)
 #pragma unroll
             for (int step = 0; step < STEPS; step++) read_queries(q, step);
@@ -71,7 +73,7 @@ struct MatrixUnits : Shares<T, ROWS, TEAM, KEYS, D, E, WARPS> {
             if (!HOLDS_QUERIES) read_queries(q, step);
 #pragma unroll
             for (int j = 0; j < KEYS / 16; j++) {
-                Words<4> b = load_matrices(keys + k.offset(16 * j, step * MMA_TERMS<T>) * sizeof(T));
+                Words<4> b = load_matrices(shared_address(k.after(own, 16 * j, step * MMA_TERMS<T>)));
 #pragma unroll
                 for (int i = 0; i < PAIRS; i++) {
                     accumulate(s, i, 4 * j, held[i][step], b[0], b[1]);
@@ -88,15 +90,16 @@ struct MatrixUnits : Shares<T, ROWS, TEAM, KEYS, D, E, WARPS> {
         for (int i = 0; i < PAIRS; i++) {
             float c[4] = {sums[2 * i], 0, sums[2 * i + 1], 0};
 #pragma unroll
-            for (int step = 0; step < KEYS / MMA_TERMS<T>; step++) mma<T>(c, fragment(p, i, step), ones, ones);
+            for (int step = 0; step < KEYS / MMA_TERMS<T>; step++)
+                mma<T>(c, fragment(p, i, step), ones, ones);
             sums[2 * i] = c[0], sums[2 * i + 1] = c[2];
         }
     }
 
     DEVICE float total(int row) const { return sums[row]; }
 
-    DEVICE void mix(const typename S::Scores& p, const typename S::Values& v, Scratch&) {
-        uint32 values = v.address(lane() % 16, lane() / 16 * 8);
+    DEVICE void mix(const typename S::Scores& p, const Values& v, Scratch&) {
+        int own = TF32 ? v.offset(2 * member(), team()) : v.offset(lane() % 16, lane() / 16 * 8);
 #pragma unroll
         for (int step = 0; step < KEYS / MMA_TERMS<T>; step++)
 #pragma unroll
@@ -105,8 +108,8 @@ struct MatrixUnits : Shares<T, ROWS, TEAM, KEYS, D, E, WARPS> {
                 if constexpr (TF32) {
 #pragma unroll
                     for (int w = 0; w < 4; w++)
-                        b[w] = __float_as_uint(*v.at(8 * step + 2 * member() + w % 2, 16 * j + w / 2 * 8 + team()));
-                } else b = load_matrices<true>(values + v.offset(16 * step, 16 * j) * sizeof(T));
+                        b[w] = __float_as_uint(*v.after(own, 8 * step + w % 2, 16 * j + w / 2 * 8));
+                } else b = load_matrices<true>(shared_address(v.after(own, 16 * step, 16 * j)));
 #pragma unroll
                 for (int i = 0; i < PAIRS; i++) {
                     accumulate(results, i, 4 * j, fragment(p, i, step), b[0], b[1]);
@@ -124,7 +127,7 @@ struct MatrixUnits : Shares<T, ROWS, TEAM, KEYS, D, E, WARPS> {
         return {{odd ? x : own[0], odd ? y : own[1], odd ? own[2] : x, odd ? own[3] : y}};
     }
 
-protected:
+private:
     template <int N> static DEVICE void accumulate(
         float (&x)[ROWS][N], int pair, int j, const Words<4>& a, uint32 b0, uint32 b1
     ) {

@@ -1,4 +1,4 @@
-"""The formulas of an attention as one C++ struct, whose `at<0>` gives scores and `at<1>` weights."""
+"""The formulas of an attention as one C++ struct, whose `at` does a `Part` of operands.cuh."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from tailrace.registry import DType
 from tailrace.registry.dtypes import float32, widened
 from tailrace.registry.sizes import same
 
-SIGNATURE = "template <int FORMULA, class Chunk, class Run> DEVICE Run at(const Chunk& chunk, Run run)"
+SIGNATURE = "template <Part PART, class Chunk, class Run> DEVICE Run at(const Chunk& chunk, Run run)"
 INVERTIBLE = 2.0**-100, 2.0**100
 
 
@@ -31,23 +31,33 @@ class Contracting(Statements):
 class FormulasWriter(FunctorWriter):
     def __init__(self, formulas: Sequence[Formula], operands: Sequence[Buffer]) -> None:
         fusion = Fusion(_joined(formulas), tuple(operands), (), {})
-        super().__init__(fusion, [Operand(x, _access(x)) for x in operands])
+        super().__init__(fusion, [Operand(x, _access(i, x)) for i, x in enumerate(operands)])
 
     def for_runs(self) -> Functor:
-        body = []
-        for number, output in enumerate(self.outputs):
+        fetches = [
+            f"{access}::fetch({self._place(i)});"
+            for i, (x, access, _) in enumerate(self.operands)
+            if is_per_key(x)
+        ]
+        body = ["if constexpr (PART == Fetches) {", *fetches, "}"]
+        for part, output in zip(("Scores", "Weights"), self.outputs):
             reads, values = self._evaluate(m := Contracting(), [output])
             loop = ["const float sum = run[lane];", *m.lines, f"run[lane] = {values[output].name};"]
-            body += [f"if constexpr (FORMULA == {number}) {{", *reads, "#pragma unroll"]
+            body += [f"if constexpr (PART == {part}) {{", *reads, "#pragma unroll"]
             body += ["for (int lane = 0; lane < Chunk::lanes; lane++) {", *loop, "}", "}"]
         return self._struct(SIGNATURE, [*body, "return run;"])
 
 
-def _access(x: Buffer) -> str:
-    """A `Varies` of operands.cuh."""
+def is_per_key(x: Buffer) -> bool:
+    return (same(x.strides[-2], 0) or same(x.shape[-2], 1)) and not same(x.strides[-1], 0)
+
+
+def _access(number: int, x: Buffer) -> str:
+    if is_per_key(x):
+        return f"PerKey<{number}>"
     *outer, by_query, by_key = x.strides
     pack = aligned_pack(x, *outer, by_query) if same(by_key, 1) else 0
-    return f"Varies<{', '.join(map(spelled, (not same(by_query, 0), not same(by_key, 0), pack)))}>"
+    return f"InPlace<{', '.join(map(spelled, (not same(by_query, 0), not same(by_key, 0), pack)))}>"
 
 
 def _joined(formulas: Sequence[Formula]) -> Formula:

@@ -47,19 +47,29 @@ template <class T, int PACK, bool FEED, bool JOINED> struct Matrix {
     }
 };
 
-// Rows of WIDTH, each followed by 16 bytes, so that the same column of eight rows lies in different banks.
-template <class T, int HEIGHT, int WIDTH> struct alignas(16) Tile {
-    static constexpr int PER = 16 / sizeof(T);
-    T elements[HEIGHT * (WIDTH + PER)];
+// The same column of eight rows lies in different banks. For that, either each row is followed by 16 bytes,
+// or the tile is SWIZZLED, which copies fill sooner: it is in panels of one LINE, whose packs change places.
+template <class T, int HEIGHT, int WIDTH, bool SWIZZLED = false> struct alignas(16) Tile {
+    static constexpr int PER = 16 / sizeof(T), LINE = WIDTH % (8 * PER) ? 4 * PER : 8 * PER;
+    static constexpr int MOVED = SWIZZLED ? LINE - PER : 0;  // bits of an offset
+    T elements[HEIGHT * (SWIZZLED ? WIDTH : WIDTH + PER)];
 
-    static DEVICE int offset(uint32 row, uint32 column) { return row * (WIDTH + PER) + column; }
-    DEVICE T* at(int row, int column) { return elements + offset(row, column); }
-    DEVICE const T* at(int row, int column) const { return elements + offset(row, column); }
-    DEVICE uint32 address(int row, int column) const { return shared_address(at(row, column)); }
+    static DEVICE int offset(uint32 row, uint32 column) {
+        if (!SWIZZLED) return row * (WIDTH + PER) + column;
+        return (column / LINE * HEIGHT + row) * LINE + (column % LINE ^ (row * LINE / 8 & MOVED));
+    }
+
+    // So many rows and columns on from an offset. They are constants, with no bit in common with its own.
+    DEVICE T* after(int own, int rows, int columns) const {
+        int step = offset(rows, columns);
+        return (T*)elements + (own ^ (step & MOVED)) + (step & ~MOVED);
+    }
+    DEVICE T* at(int row, int column) const { return (T*)elements + offset(row, column); }
 
     // Starts to copy `rows` rows from `first` on, and zeros around them. Row r goes to `place(r)`,
     // which may only permute the bits of r.
-    template <int BLOCK, class X, class Place> DEVICE void fill(const X& x, int64 first, int rows, Place place) {
+    template <int BLOCK, class X, class Place>
+    DEVICE void fill(const X& x, int64 first, int rows, Place place) {
         if (x.in_packs()) fill_in_packs<BLOCK, X::pack>(x, first, rows, place);
         else fill_singly<BLOCK>(x, first, rows, place);
     }
@@ -70,10 +80,11 @@ template <class T, int HEIGHT, int WIDTH> struct alignas(16) Tile {
         for (uint32 first = 0; first < HEIGHT * WIDTH / 4; first += BLOCK) {
             uint32 i = first + threadIdx.x;
             if (first + BLOCK > HEIGHT * WIDTH / 4 && i >= HEIGHT * WIDTH / 4) break;
-            Pack<float, 4> four = pack_at<4>(at(i % HEIGHT, i / HEIGHT * 4));
+            auto& place = pack_at<4>(SWIZZLED ? elements + 4 * i : at(i % HEIGHT, i / HEIGHT * 4));
+            Pack<float, 4> four = place;
 #pragma unroll
             for (int j = 0; j < 4; j++) four[j] = __uint_as_float(to_tf32(four[j]));
-            pack_at<4>(at(i % HEIGHT, i / HEIGHT * 4)) = four;
+            place = four;
         }
     }
 
@@ -94,7 +105,7 @@ private:
         constexpr int LANES = PACKS > 16 ? 32 : PACKS > 8 ? 16 : PACKS > 4 ? 8 : PACKS > 2 ? 4 : 2;
         constexpr int DOWN = BLOCK / LANES, ACROSS = LANES * PACK;
         int row = threadIdx.x / LANES, column = threadIdx.x % LANES * PACK;
-        T* to = at(place(row), column);
+        int own = offset(place(row), column);
 #pragma unroll
         for (int i = 0; i < HEIGHT; i += DOWN)
 #pragma unroll
@@ -102,7 +113,7 @@ private:
                 if (i + DOWN > HEIGHT && row + i >= HEIGHT) continue;
                 if (j + ACROSS > WIDTH && column + j >= WIDTH) continue;
                 bool wanted = row + i < rows && column + j < x.width;
-                copy<PACK>(to + offset(place(i), j), x.at(first + row, i, column) + j, wanted);
+                copy<PACK>(after(own, place(i), j), x.at(first + row, i, column) + j, wanted);
             }
     }
 
