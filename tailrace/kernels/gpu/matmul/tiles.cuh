@@ -90,7 +90,8 @@ template <class T, int HEIGHT_, int WIDTH_, int BLOCK_, int COLUMNS_> struct Pla
 
     static DEVICE int row(int i) { return i * DOWN + threadIdx.x / (2 * ACROSS) * 2 + threadIdx.x % 2; }
     static DEVICE int column(int j) { return (j / RUN * ACROSS + threadIdx.x / 2 % ACROSS) * RUN + j % RUN; }
-    DEVICE Sum sum(int i, int j) const { return sums[i][j]; }
+    // Adding zero frees the sums from the aligned registers of a store, whose banks clash with those of b.
+    DEVICE Sum sum(int i, int j) const { return sums[i][j] + Sum(0); }
 
     template <class Work> DEVICE void multiply(uint32 a, uint32 b, Work meanwhile) {
         meanwhile();
