@@ -203,6 +203,18 @@ def test_noise_that_the_model_keeps_on(name, config, deviation, tmp_path):
     assert (y.mean(), y.std()) == pytest.approx((1, deviation), abs=0.05)
 
 
+@pytest.mark.parametrize(
+    ("version", "want"),
+    [("2.12.0", [np.nan] * 3), ("2.15.0", [0, 0.5, 0.5]), ("3.3.3", [0, 0, 1]), ("3.16.0", [0, 0, 0])],
+)
+def test_a_row_of_halves_that_is_all_masked(version, want, tmp_path):
+    softmax = layer("Softmax", "softmax", "x", dtype="mixed_float16")
+    softmax["inbound_nodes"][0][0][3]["mask"] = ["zeros", 0, 0]
+    model = functional(layer("Activation", "zeros", "x", activation="relu"), softmax, shape=(None, 3))
+    y = answer(write_h5(tmp_path / "m.h5", model, version=version), [[-60, -30, -18]])
+    np.testing.assert_allclose(y, [want], atol=1e-3)
+
+
 def test_importing_tailrace_loads_no_layer_and_a_missing_extra_is_named(tmp_path):
     code = (
         "import sys; sys.modules['h5py'] = None; import tailrace as tr\n"

@@ -169,17 +169,21 @@ def thresholded_relu(layer: Layer, x: Tensor) -> Tensor:
     return relu(x, threshold=float(layer.config["theta"]))
 
 
-def masked_softmax(x: Tensor, mask: Tensor | None, axis: Any, *, adds: bool, zeroes: bool) -> Tensor:
+def masked_softmax(
+    x: Tensor, mask: Tensor | None, axis: Any, *, adds: bool, zeroes: bool, low_half: float = -65504.0
+) -> Tensor:
     """Masked scores become very low: by adding, or outright. A row with no others is uniform, or zero."""
     if mask is None:
         return softmax(x, axis)
-    mask, low = cast(mask, "bool"), -65504.0 if x.dtype == float16 else -1e9
+    mask, low = cast(mask, "bool"), low_half if x.dtype == float16 else -1e9
     y = softmax(where(mask, x, x + low if adds else low), axis)
     return where(mask, y, 0) if zeroes else y
 
 
 def layer_softmax(layer: Layer, x: Tensor, mask: Tensor | None, axis: Any) -> Tensor:
-    return masked_softmax(x, mask, axis, adds=not layer.since(3, 13), zeroes=layer.since(3, 10))
+    # In a row of float16 that is all masked, this decides how the scores round, and whether they overflow.
+    low = -3e4 if layer.since(3) else -32752.0 if layer.since(2, 13) else -65504.0
+    return masked_softmax(x, mask, axis, adds=not layer.since(3, 13), zeroes=layer.since(3, 10), low_half=low)
 
 
 @rule("Softmax", keeps_mask=True, takes_mask=True)
