@@ -56,15 +56,15 @@ def nodes() -> None:
 
 
 def growing() -> None:
-    """A loop of 500 turns whose variable gains a row on each."""
+    """A loop of 500 iterations whose variable gains a row on each."""
     with tr.Graph() as graph:
         row = tr.placeholder("float32", [1, 256])
 
-        def turn(i: tr.Tensor, rows: tr.Tensor) -> tuple[tr.Tensor, tr.Tensor]:
+        def body(i: tr.Tensor, rows: tr.Tensor) -> tuple[tr.Tensor, tr.Tensor]:
             weights = tr.softmax(tr.matmul(rows[-1:], rows, transpose_b=True))
             return i + 1, tr.concat([rows, tr.tanh(weights @ rows)], 0)
 
-        _, rows = tr.while_loop(lambda i, _: i < 500, turn, [0, row], shape_invariants=[[], [None, 256]])
+        _, rows = tr.while_loop(lambda i, _: i < 500, body, [0, row], shape_invariants=[[], [None, 256]])
     feeds = {row: np.ones((1, 256), np.float32)}
     sessions = tr.Session(graph), tr.Session(graph, compile=False)
     planned, reference = (least(partial(session.run, rows, feeds)) for session in sessions)

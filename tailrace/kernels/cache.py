@@ -38,7 +38,7 @@ _deadline: ContextVar[float | None] = ContextVar("deadline", default=None)
 
 @contextlib.contextmanager
 def compiling_until(deadline: float | None) -> Iterator[None]:
-    """After that time by `time.monotonic`, this thread gets no more turns."""
+    """After that time by `time.monotonic`, this thread starts no compilation."""
     token = _deadline.set(deadline)
     try:
         yield
@@ -47,7 +47,7 @@ def compiling_until(deadline: float | None) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def turn() -> Iterator[None]:
+def compiler_lock() -> Iterator[None]:
     """The right to use a compiler that serves one thread at a time, and that a fork must not interrupt."""
     deadline = _deadline.get()
     left = math.inf if deadline is None else deadline - time.monotonic()

@@ -35,7 +35,9 @@ COMPLEX = frozenset({complex64, complex128})
 REALS = FLOATS | INTEGERS
 NUMBERS = REALS | COMPLEX
 PLAIN = NUMBERS | {bool_}  # what can live in a device's memory
-QUANTIZED = frozenset({int8, uint8, int16, uint16, int32})  # files have a twin of each, such as qint8
+QUANTIZED = frozenset(
+    {int8, uint8, int16, uint16, int32}
+)  # files have a quantized form of each, such as qint8
 HANDLES = frozenset({resource, variant})
 
 MOST_AXES = 64  # of a NumPy array

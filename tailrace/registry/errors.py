@@ -14,9 +14,9 @@ class Error(Exception):
 
     def copy(self) -> Error:
         """A fresh one to raise, without the traceback of an earlier time."""
-        twin = type(self)(self.cause)
-        twin.node, twin.details = self.node, list(self.details)
-        return twin
+        copy = type(self)(self.cause)
+        copy.node, copy.details = self.node, list(self.details)
+        return copy
 
     def __str__(self) -> str:
         width = max((len(label) for label, _ in self.details), default=0)

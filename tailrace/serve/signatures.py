@@ -65,9 +65,11 @@ def open_inputs(graph: Graph) -> None:
     """Lets each input take any shape. Only a placeholder's binds a feed, so each becomes a copy of one."""
     for node in [node for node in graph.root.nodes if node.is_placeholder]:
         name = graph.nodes.free_name(f"{node.name}/declared")
-        twin = graph.nodes[name] = Node(node.block, name, node.op, node.inputs, node.attrs, specs=node.specs)
-        node.block.nodes.insert(node.block.nodes.index(node), twin)
-        node.op, node.inputs, node.attrs = "Identity", (twin.output(),), {}
+        declared = graph.nodes[name] = Node(
+            node.block, name, node.op, node.inputs, node.attrs, specs=node.specs
+        )
+        node.block.nodes.insert(node.block.nodes.index(node), declared)
+        node.op, node.inputs, node.attrs = "Identity", (declared.output(),), {}
 
 
 def _definition(inputs: Tensors, outputs: Tensors) -> bytes:

@@ -89,14 +89,14 @@ def test_a_pickled_session_keeps_its_variables(session):
 
 
 def endless(with_island):
-    def turn(i, y):
+    def body(i, y):
         extra = tr.cast(tr.size(tr.raw_ops.Unique(y)[0]), "float32") if with_island else 1.0
         return i + 1, y + extra * 0.0
 
     with tr.Graph() as graph:
         limit = tr.placeholder("int64", [], name="limit")
-        turns, y = tr.while_loop(lambda i, _: i < limit, turn, [np.int64(0), tr.ones([4])])
-        tr.add(tr.cast(turns, "float32"), y[0], name="y")
+        iterations, y = tr.while_loop(lambda i, _: i < limit, body, [np.int64(0), tr.ones([4])])
+        tr.add(tr.cast(iterations, "float32"), y[0], name="y")
     return graph
 
 

@@ -138,11 +138,11 @@ def test_the_size_is_bounded_and_the_oldest_entries_go(folder, monkeypatch):
 
 def test_a_deadline_ends_the_wait_for_the_compiler():
     def compile_within(seconds):
-        with cache.compiling_until(time.monotonic() + seconds), cache.turn():
+        with cache.compiling_until(time.monotonic() + seconds), cache.compiler_lock():
             return "compiled"
 
     with ThreadPoolExecutor() as pool:
-        with cache.turn(), pytest.raises(tr.Timeout):
+        with cache.compiler_lock(), pytest.raises(tr.Timeout):
             pool.submit(compile_within, 0.05).result()
         assert pool.submit(compile_within, float("inf")).result() == "compiled"
 

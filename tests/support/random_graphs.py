@@ -128,7 +128,7 @@ class Maker:
 
     def loop(self, x, pool):
         carried = [x, *self.rng.choices([x, *pool], k=self.rng.randint(0, 2))]
-        turns = self.rng.choice([0, 1, 3, 3, self.index(3)])
+        iterations = self.rng.choice([0, 1, 3, 3, self.index(3)])
 
         def body(i, rows, *values):
             self.counters.append(i)
@@ -137,7 +137,7 @@ class Maker:
             return i + 1, rows.write(i, values[0]), *values
 
         rows = tr.TensorArray("int32", 3, element_shape=x.shape)
-        _, rows, *values = tr.while_loop(lambda i, *_: i < turns, body, [0, rows, *carried])
+        _, rows, *values = tr.while_loop(lambda i, *_: i < iterations, body, [0, rows, *carried])
         return [*values, tr.reshape(rows.stack(), [3, *x.shape])]
 
     def branch(self, x, pool):

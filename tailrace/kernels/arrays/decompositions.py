@@ -31,15 +31,15 @@ def _scaled(x: Array) -> tuple[Array, Array]:
 
 def _reflector(column: Array, start: int) -> Array:
     """Householder's matrix, whose adjoint leaves nothing of a column below `start`."""
-    turn = _identities(column, column.shape[1])
-    turn[:, start:, start:] = np.linalg.qr(column[:, start:, None], "complete")[0]
-    return turn
+    unitary = _identities(column, column.shape[1])
+    unitary[:, start:, start:] = np.linalg.qr(column[:, start:, None], "complete")[0]
+    return unitary
 
 
 def _rotations(like: Array, p: Array, q: Array, cos: Array, sin: Array) -> Array:
-    turn = _identities(like, like.shape[1])
-    turn[:, p, p], turn[:, p, q], turn[:, q, p], turn[:, q, q] = cos, -sin, sin, cos
-    return turn
+    unitary = _identities(like, like.shape[1])
+    unitary[:, p, p], unitary[:, p, q], unitary[:, q, p], unitary[:, q, q] = cos, -sin, sin, cos
+    return unitary
 
 
 def _sorted(values: Array, keys: Array, *vectors: Array) -> tuple[Array, ...]:
@@ -48,7 +48,7 @@ def _sorted(values: Array, keys: Array, *vectors: Array) -> tuple[Array, ...]:
 
 
 def _jacobi(x: Array, eps: float) -> tuple[Array, ...]:
-    """Two-sided rotations of square matrices. Pairs of one sum share no row, and so turn at once."""
+    """Two-sided rotations of square matrices. Pairs of one sum share no row, and so rotate at once."""
     n = x.shape[1]
     u, v = _identities(x, n), _identities(x, n)
     rows, columns = np.tril_indices(n, -1)
@@ -107,9 +107,9 @@ def _divided(x: Array, full: bool, eps: float) -> tuple[Array, ...]:
         return s, _times(q, u), v
     left, right = _identities(x, m), _identities(x, n)
     for i in range(n):
-        left, x = left @ (turn := _reflector(x[:, :, i], i)), adjoint_of(turn) @ x
+        left, x = left @ (unitary := _reflector(x[:, :, i], i)), adjoint_of(unitary) @ x
         if i + 1 < n:
-            right, x = right @ (turn := _reflector(x[:, i], i + 1)), x @ turn
+            right, x = right @ (unitary := _reflector(x[:, i], i + 1)), x @ unitary
     s, u, v = _merged(np.pad(x[:, :n], [(0, 0), (0, 0), (0, 1)]), eps)
     return s, _times(left, u)[:, :, : m if full else n], right @ v[:, :n]
 
@@ -159,8 +159,8 @@ def eigh(x: Array) -> tuple[Array, ...]:
     eps, (x, scale) = np.finfo(x.dtype).eps, _scaled(x)
     x, v = np.tril(x, -1) + adjoint_of(np.tril(x, -1)) + np.eye(n) * x.real, _identities(x, n)
     for i in range(n - 1):
-        turn = _reflector(x[:, :, i], i + 1)
-        x, v = adjoint_of(turn) @ x @ turn, v @ turn
+        unitary = _reflector(x[:, :, i], i + 1)
+        x, v = adjoint_of(unitary) @ x @ unitary, v @ unitary
     on, below, places = x.diagonal(0, 1, 2).real.copy(), x.diagonal(-1, 1, 2).real.copy(), np.arange(n - 1)
     for _ in range(ROUNDS * n):
         below[(below / eps) ** 2 <= abs(on[:, :-1]) + abs(on[:, 1:])] = 0

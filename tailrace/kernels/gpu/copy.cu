@@ -2,7 +2,7 @@
 #pragma once
 #include "fusion/formula.cuh"
 
-// The source is contiguous along `width` and the target along `height`. A tile turns in shared memory,
+// The source is contiguous along `width` and the target along `height`. A tile goes through shared memory,
 // so that both the loads and the stores of a warp are neighbours.
 template <class T, int TILE, int RANK> DEVICE void transpose(
     const T* source, T* target, const int64* take, const int64* put, int64 height, int64 width,

@@ -28,8 +28,8 @@ def copy(
     a, b = merge_axes([source.layout, target.layout])
     source, target = as_bits(source.at(a)), as_bits(target.at(b))
     across, down = ([axis for axis, stride in enumerate(x.strides) if same(stride, 1)][:1] for x in (a, b))
-    turns = across and down and across != down and hint(a.size) >= LEAST_TILED
-    if turns and min(hint(a.shape[axis]) for axis in across + down) >= NARROW:
+    transposes = across and down and across != down and hint(a.size) >= LEAST_TILED
+    if transposes and min(hint(a.shape[axis]) for axis in across + down) >= NARROW:
         return _transpose(step, source, target, (take, put), across[0], down[0])
     formula = Formula((Term("load", source.dtype, value=0),), (0,))
     by_elements(step, Fusion(formula, (source,), (target,), {}), (take, put))

@@ -59,7 +59,7 @@ DEVICE void suppress(
         __syncthreads();
 
         if (warp == 0) {
-            // Each turn makes at least one more candidate's fate final, and usually all.
+            // Each pass makes at least one more candidate's fate final, and usually all.
             uint32 mine = beaten_by[lane], kept = 0, before;
             do {
                 before = kept;

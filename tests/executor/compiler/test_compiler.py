@@ -157,8 +157,8 @@ REORDERS = {"in place": ((2, 5, 700), "reorder"), "short rows": ((2, 5, 3), "gat
 @pytest.mark.parametrize(("shape", "kernel"), REORDERS.values(), ids=REORDERS)
 def test_a_loop_gathers_its_cache_onto_itself(shape, kernel):
     def build(cache, beams):
-        turn = lambda i, cache: (i + 1, tr.gather(cache, beams[i], axis=1))
-        return tr.while_loop(lambda i, _: i < 3, turn, [0, cache])[1]
+        body = lambda i, cache: (i + 1, tr.gather(cache, beams[i], axis=1))
+        return tr.while_loop(lambda i, _: i < 3, body, [0, cache])[1]
 
     beams = np.int32([[1, 0, 2, 2, 3], [4, 4, 0, 1, 2], [0, 1, 2, 3, 4]])
     assert re.search(rf"Gather.*  {kernel}$", planned(build, normal(*shape), beams), re.M)
@@ -170,8 +170,8 @@ def test_a_loop_gathers_its_cache_onto_itself(shape, kernel):
 @pytest.mark.parametrize(("first", "step", "counters"), [(0, 1, 1), (1, 1, 2), (0, 2, 2)])
 def test_counters_that_go_alike_are_one(first, step, counters):
     def build(x):
-        turn = lambda i, j, y: (i + 1, j + step, y * tr.cast(i - j, "float32") + x)
-        return tr.while_loop(lambda i, j, _: i < 4, turn, [0, first, x])[2]
+        body = lambda i, j, y: (i + 1, j + step, y * tr.cast(i - j, "float32") + x)
+        return tr.while_loop(lambda i, j, _: i < 4, body, [0, first, x])[2]
 
     assert len(re.findall(r"AddV2 -> int32", planned(build, normal(3)))) == counters
 
@@ -204,8 +204,8 @@ def test_a_tensor_array_in_a_loop_needs_no_python():
 
 
 def test_what_can_fail_stays_inside_a_loop_that_never_runs(session):
-    def build(x, index, turns):
-        return tr.while_loop(lambda i, _: i < turns, lambda i, y: (i + 1, y + x[index]), [0, 0.0])[1]
+    def build(x, index, iterations):
+        return tr.while_loop(lambda i, _: i < iterations, lambda i, y: (i + 1, y + x[index]), [0, 0.0])[1]
 
     graph, total, feeds = built(build, normal(3), np.array(7, np.int32), np.array(0, np.int32))
     assert session(graph).run(total, feeds) == 0
@@ -242,9 +242,9 @@ def test_deeply_nested_loops_whose_shapes_change():
     """Each level would double the work of planning."""
 
     def nest(x, depth):
-        turn = lambda i, y: (i + 1, nest(tr.concat([y[:1], y[:1]], 0)[: i + 1], depth - 1))
+        body = lambda i, y: (i + 1, nest(tr.concat([y[:1], y[:1]], 0)[: i + 1], depth - 1))
         return (
-            tr.while_loop(lambda i, _: i < 1, turn, [0, x], shape_invariants=[[], [None]])[1] if depth else -x
+            tr.while_loop(lambda i, _: i < 1, body, [0, x], shape_invariants=[[], [None]])[1] if depth else -x
         )
 
     graph, y, feeds = built(lambda x: nest(tr.ensure_shape(x, [3]), 20), np.float32([1, 2, 3]))
@@ -331,7 +331,7 @@ def test_a_name_cannot_steer_the_terminal():
     assert "\x1b" not in planned(lambda x: tr.exp(x, name="\x1b[2J"), normal(2))
 
 
-def test_a_profile_has_an_event_for_each_turn():
+def test_a_profile_has_an_event_for_each_iteration():
     graph, states, feeds = built(recurrence, normal(7, 2, 8), normal(8, 8))
     assert sum("MatMul" in event.work for event in profile(tr.Session(graph), states, feeds)) == 7
 

@@ -88,7 +88,7 @@ PROGRAMS = {
         lambda x: tr.while_loop(lambda n: True, lambda n: 2 * n, [1], maximum_iterations=x[0])[0],
         8,
     ),
-    "no turns": (lambda x: tr.while_loop(lambda n: n < 0, lambda n: x[0], [x[1]])[0], 1),
+    "no iterations": (lambda x: tr.while_loop(lambda n: n < 0, lambda n: x[0], [x[1]])[0], 1),
     "an array that grows in a branch": (filtered, [3, 2]),
     "effects in a loop always run": (counted, 6),
     "a loop's body waits for a node outside": (awaited_inside, 3),

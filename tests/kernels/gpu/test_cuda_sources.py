@@ -129,7 +129,7 @@ def test_other_cards_have_tiles_that_fit(architecture, kind):
 )
 def test_attention_fits_other_cards(architecture, engine, limit):
     with tr.Graph() as graph:
-        feeds = {tr.placeholder("float16", [9, n, 256]): of(9, n, 256, dtype="float16") for n in (60, 200)}
+        feeds = {tr.placeholder("float16", [9, n, 256]): of(9, n, 256, dtype="float16") for n in (60, 300)}
         result = attention(*feeds)
     (device := AbsentGpu(architecture=architecture)).session(graph).warm_up(result, feeds)
     (entry,) = [entry for entry in device.entries() if f"attend<{engine}" in entry.text]

@@ -137,8 +137,8 @@ def _methods(k: Buffer, v: Buffer, queries: int, dtype: DType) -> tuple[Method, 
     few = queries <= FEW_QUERIES
     height = min(queries, 2) if few else HEIGHT
     keys, columns = (VECTORS if hint(n) > lanes(dtype) else 1 for n in v.shape[-2:])
-    scoring = Method("turned" if _is_dense(k, -1) else "copied", height, keys)
-    summing = Method("copied" if _is_dense(v, -1) else "turned", height, columns)
+    scoring = Method("transposed" if _is_dense(k, -1) else "copied", height, keys)
+    summing = Method("copied" if _is_dense(v, -1) else "transposed", height, columns)
     if few and _is_dense(k, -1):
         scoring = Method("columns", height, FEW_SUMS // height)
     whole, left = divmod(known_divisor(v.shape[-1]), lanes(dtype))

@@ -34,12 +34,12 @@ SHORT_TILE = 4  # rows, of the one that finishes a strip
 class Method(NamedTuple):
     """How a product reads its right-hand matrix, [depth, columns], and the tile of sums that it keeps.
 
-    - "copied" and "turned" pack it in panels first, from dense rows or from dense columns.
+    - "copied" and "transposed" pack it in panels first, from dense rows or from dense columns.
     - "amx" is not here but in amx.py.
     - "rows" and "columns" read it where it lies, for a few queries. Rows must hold whole tiles.
     """
 
-    form: Literal["copied", "turned", "amx", "rows", "columns"]
+    form: Literal["copied", "transposed", "amx", "rows", "columns"]
     height: int
     vectors: int
 
@@ -62,7 +62,7 @@ def prepared(b: Matrix, depth: Value, columns: Value, panels: Pointer, method: M
     """b as `multiply` wants it: itself, or in `panels` as [column // width, depth, width]."""
     if not method.packs:
         return b
-    (_copy if method.form == "copied" else _turn)(*b, depth, columns, panels, vectors=method.vectors)
+    (_copy if method.form == "copied" else _transpose)(*b, depth, columns, panels, vectors=method.vectors)
     return Matrix(panels, b.pitch)
 
 
@@ -85,10 +85,14 @@ def _copy(b: Pointer, pitch: Value, depth: Value, columns: Value, panels: Pointe
 
 
 @subroutine
-def _turn(b: Pointer, pitch: Value, depth: Value, columns: Value, panels: Pointer, *, vectors: int) -> None:
-    tile = Tile("turned", 1, vectors, lanes(panels.dtype))
+def _transpose(
+    b: Pointer, pitch: Value, depth: Value, columns: Value, panels: Pointer, *, vectors: int
+) -> None:
+    tile = Tile("transposed", 1, vectors, lanes(panels.dtype))
     with loop(0, columns, tile.width) as column:
-        slabs.turn(b + column * pitch, pitch, depth, columns - column, panels + column * depth, tile=tile)
+        slabs.transpose_panel(
+            b + column * pitch, pitch, depth, columns - column, panels + column * depth, tile=tile
+        )
 
 
 @subroutine

@@ -98,7 +98,7 @@ def _each_item(
 
 @jit
 def transposed(ends: Ends, across: Axis, axes: Axes, *, dtype: DType, rows: int, staged: bool) -> None:
-    """Tiles, in which small blocks turn in registers. One that would cross an edge moves back instead.
+    """Tiles of small blocks, transposed in registers. One that would cross an edge moves back instead.
 
     A `staged` tile is first copied to the stack, since each line of the source is visited several times.
     """

@@ -63,7 +63,7 @@ class Code:
     def address(self, kinds: tuple[Any, ...]) -> int:
         """Each kind is a buffer's dtype, a tuple's length, None, or int, float, list, fault or code."""
         if kinds not in self._addresses:
-            with cache.turn():
+            with cache.compiler_lock():
                 self._addresses[kinds] = self._find(kinds)
         return self._addresses[kinds]
 
@@ -87,7 +87,7 @@ def jit(body: Callable[..., None]) -> Callable[..., Code]:
 
 def load(title: str, name: str | None, write: Callable[[], str], tidy: bool = False) -> int:
     """The address of SYMBOL in the IR that `write` returns. A `name` stands for that IR in the cache."""
-    with cache.turn():
+    with cache.compiler_lock():
         shortcut = name and cache.digest(_ENVIRONMENT, name)
         if shortcut and (known := cache.read(shortcut)):
             key = known.decode()

@@ -21,13 +21,13 @@ class Tile(NamedTuple):
 
     - "panels" is [k % STREAMS, column // width, k // STREAMS, width]. A row has `vectors` of sums.
     - "rows" is [k, column], with any pitch. Panels are copied out of it as they are needed.
-    - "turned" is [column, k], with any pitch. Panels are transposed out of it as they are needed.
+    - "transposed" is [column, k], with any pitch. Panels are transposed out of it as they are needed.
     - "columns" is [column, k], with any pitch. Each of `vectors` columns has a vector of partial sums.
     - "pairs" is like "panels", with two neighbouring k of bfloat16 in each element.
     - "amx" is [column // width, k, width], also of pairs. It is for amx.py.
     """
 
-    form: Literal["panels", "rows", "turned", "columns", "pairs", "amx"]
+    form: Literal["panels", "rows", "transposed", "columns", "pairs", "amx"]
     height: int
     vectors: int
     lanes: int

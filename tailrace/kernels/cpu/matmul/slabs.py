@@ -42,7 +42,9 @@ Slab = tuple[Value, Value, Value, Pointer, Value]
 
 def slabs_of(a: Rows, b: Columns, columns: Value, tile: Tile) -> contextlib.AbstractContextManager[Slab]:
     """Loops over them."""
-    return {"rows": _loose_slabs, "turned": _turned_slabs}.get(tile.form, _packed_slabs)(a, b, columns, tile)
+    return {"rows": _loose_slabs, "turned": _transposed_slabs}.get(tile.form, _packed_slabs)(
+        a, b, columns, tile
+    )
 
 
 def shares_copy(a: Rows, b: Columns, tile: Tile) -> Value:
@@ -104,18 +106,20 @@ def _loose_slabs(a: Rows, b: Columns, columns: Value, tile: Tile) -> Iterator[Sl
 
 
 @contextlib.contextmanager
-def _turned_slabs(a: Rows, b: Columns, columns: Value, tile: Tile) -> Iterator[Slab]:
+def _transposed_slabs(a: Rows, b: Columns, columns: Value, tile: Tile) -> Iterator[Slab]:
     """In place of a `k_step`, how far a tile must prefetch for each k, for them all to cover a slab."""
     deepest = _copied_depth(a.base.dtype, tile)
     copy, passes = stack(a.base.dtype, deepest * tile.width), (a.size + (tile.height - 1)) // tile.height
     with loop(0, columns, tile.width) as column, loop(0, a.depth, deepest) as k:
         depth = smaller(deepest, a.depth - k)
-        turn(b.after(column).base + k, b.column_step, depth, columns - column, copy, tile=tile)
+        transpose_panel(b.after(column).base + k, b.column_step, depth, columns - column, copy, tile=tile)
         yield column, k, depth, copy, (passes + (tile.width - 1)) // passes
 
 
 @subroutine
-def turn(b: Pointer, pitch: Value, depth: Value, columns: Value, panel: Pointer, *, tile: Tile) -> None:
+def transpose_panel(
+    b: Pointer, pitch: Value, depth: Value, columns: Value, panel: Pointer, *, tile: Tile
+) -> None:
     """Copies [column, k] to [k, width]. If there are too few columns, the last fills the panel."""
     side = SHUFFLE_BYTES // panel.dtype.itemsize
     with loop(0, tile.width, tile.lanes) as column:

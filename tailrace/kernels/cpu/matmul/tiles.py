@@ -59,7 +59,7 @@ def _by_panels(a: Rows, b: Columns, c: Pointer, c_pitch: Value, columns: Value, 
         rows = a.base + k, a.offsets, a.size, depth, lead
         full = column + width <= columns
         sums = either(full, c + column, spare), where(full, c_pitch, width), k > 0
-        if tile.form == "turned":
+        if tile.form == "transposed":
             upcoming = b.after(column + width).base + k * width  # this slab's share of the next panel
             _sweep(*rows, upcoming, k_step, panel, *sums, tile=tile)
         elif panel.dtype in HALVES:
@@ -92,9 +92,9 @@ def _sweep(
 ) -> None:
     """All rows by one panel, or by its `copy`. Unrolling the inner loop would spill the sums.
 
-    Beside a turned copy, `panel` is only what to prefetch.
+    Beside a transposed copy, `panel` is only what to prefetch.
     """
-    packed, line = tile.form not in ("rows", "turned"), tile.width * panel.dtype.itemsize
+    packed, line = tile.form not in ("rows", "transposed"), tile.width * panel.dtype.itemsize
     upcoming = variable(panel)
     hops = stack(int64, STREAMS)  # from one row of a packed panel to the next
     for step in range(STREAMS):
@@ -115,7 +115,7 @@ def _sweep(
                 rows[-1].prefetch(lead + k * tile.height)
             if packed:
                 lookahead.fetch([weights.get().cast(uint8) + at for at in range(0, line, CACHE_LINE)])
-            if tile.form == "turned":
+            if tile.form == "transposed":
                 upcoming.get().prefetch(locality=2)
                 upcoming.add(k_step)
             weights.add(hops[k & (STREAMS - 1)] if packed else k_step)
@@ -146,16 +146,16 @@ def _thin_sweep(
         columns = left, left + reach
         sums = [variable(splat(0, c.dtype, tile.lanes)) for _ in range(THIN_ROWS * 2 * tile.vectors)]
 
-        def add(turn: Value, stream: Any) -> None:
-            places = [b + column * column_step + stream * k_step + turn * tile.width for column in columns]
+        def add(step: Value, stream: Any) -> None:
+            places = [b + column * column_step + stream * k_step + step * tile.width for column in columns]
             right = [x for place in places for x in _unpacked(place, tile)]
-            _accumulate(sums, (row[turn * STREAMS + stream] for row in rows), right)
+            _accumulate(sums, (row[step * STREAMS + stream] for row in rows), right)
             for place in places:
                 place.cast(uint8).prefetch(NEAR_BYTES)
 
-        with loop(depth // STREAMS) as turn:
+        with loop(depth // STREAMS) as step:
             for stream in range(STREAMS):
-                add(turn, stream)
+                add(step, stream)
         with loop(depth % STREAMS) as last:
             add(depth // STREAMS, last)
         woven = [i // 2 + i % 2 * tile.lanes for i in range(tile.width)]

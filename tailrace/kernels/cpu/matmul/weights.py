@@ -37,7 +37,7 @@ LEAST_PAIRED = 16  # depth and columns, and the rows for which it pays to pair w
 # A transposed constant this large and this wide is likely an embedding, which a gather reads as it is.
 BYTES_READ_IN_PLACE = 16 << 20
 COLUMNS_PER_DEPTH = 8
-DEPTH_PER_TURNED_ROW = 32  # with fewer rows, long dot products are quicker than turning their columns
+DEPTH_PER_TRANSPOSED_ROW = 32  # with fewer rows, long dot products are quicker than transposing their columns
 BYTES_PACKED_EACH_RUN = 256 << 10  # a smaller matrix stays in the cache, where each block can copy it
 
 
@@ -135,8 +135,8 @@ def arrange(step: Step, b: Buffer, rows: int, depth_axes: int = 1, half: DType |
     if paired and hint(rows) >= LEAST_PAIRED:
         return _packed_each_run(step, _reshaped(step, b, (*batch, depth, columns)), paired)
     few = hint(rows) <= 2 * along.height
-    if embedding:  # turning it costs the same however few rows come
-        few = lower_bound(rows) <= max(2 * along.height, hint(depth) // DEPTH_PER_TURNED_ROW)
+    if embedding:  # transposing it costs the same however few rows come
+        few = lower_bound(rows) <= max(2 * along.height, hint(depth) // DEPTH_PER_TRANSPOSED_ROW)
     by_columns = best.form == "columns" or (transposed and few)
     if by_columns or embedding:
         last = len(b.shape) - 1

@@ -1,7 +1,7 @@
 """Heap: memory that kernels take as they go, and that lasts until its workspace begins another run.
 
-It is for what is held by address, such as a string, which may be copied to any buffer and outlive the turn of
-the loop that made it. Each thread fills a chunk of its own. A launch that uses it says `allocates=True`.
+It is for what is held by address, such as a string, which may be copied to any buffer and outlive the
+iteration that made it. Each thread fills a chunk of its own. A launch that uses it says `allocates=True`.
 """
 
 from __future__ import annotations

@@ -144,17 +144,17 @@ def _offers(word: Value, number: Value) -> Value:
 def _work(team: Pointer, me: Value, seats: Value) -> None:
     """Runs tasks until none is left to claim."""
     finished = variable(0)
-    with loop(seats) as turn:
-        place = _seat(team, where(me + turn < seats, me + turn, me + turn - seats)) + RANGE
+    with loop(seats) as distance:
+        place = _seat(team, where(me + distance < seats, me + distance, me + distance - seats)) + RANGE
         with forever():
             word = place.atomic_load()
             leave_if(~_offers(word, me))
             _, stop, start = _unpack(word)
-            with when(place.compare_swap(word, where(turn == 0, word + 1, word - (1 << TASK_BITS)))):
+            with when(place.compare_swap(word, where(distance == 0, word + 1, word - (1 << TASK_BITS)))):
                 # Only a claim keeps the launch from ending, so only now is it safe to read.
                 _wake_children(team, me, seats)
                 words, run = Pointer.at(team[WORDS], int64), Pointer.at(team[FRAME], int64)
-                invoke(words, run, where(turn == 0, start, stop - 1), team[TASKS], me, words)
+                invoke(words, run, where(distance == 0, start, stop - 1), team[TASKS], me, words)
                 finished.add(1)
     with when(finished.get() > 0):
         (team + DONE).fetch_add(finished.get())

@@ -64,7 +64,7 @@ def bound(keys: Pointer, count: Value, k: Value, slack: Value) -> tuple[Value, V
         reaching.set(above, enough)
         high.set(middle, ~enough)
         beyond.set(above, ~enough)
-        with when(stalled):  # ties, or a gap, could otherwise take a turn for every bit
+        with when(stalled):  # ties, or a gap, could otherwise take a pass for every bit
             for end, key in zip((low, high), extremes(keys, count, (low.get(), high.get()))):
                 end.set(key)
     return low.get(), k + slack - beyond.get()

@@ -106,7 +106,7 @@ template <class Index, int RANK, int LANES> struct RowChunk {
     static constexpr int lanes = LANES;
     Axes<RANK - 1> rows;
     Index row, column, first;
-    int count = LANES, turn = 0;  // which of the chunks that a thread holds
+    int count = LANES, slot = 0;  // which of the chunks that a thread holds
 
     DEVICE Index offset(const Ints<RANK>& strides, int lane) const {
         return rows.offset(row, strides) + (column + lane) * Index(strides[RANK - 1]);

@@ -163,7 +163,7 @@ class FunctorWriter:
         for i in sorted(needed):
             op, dtype, operands, attrs, value = self.terms[i]
             if op == "load":
-                pack = f"held{value}[chunk.turn]" if self.held else self._read(value)
+                pack = f"held{value}[chunk.slot]" if self.held else self._read(value)
                 reads.append(f"const auto in{i} = {pack};")
                 values[i] = Value(m, f"in{i}[lane]", dtype)
             elif op == "literal":

@@ -41,15 +41,15 @@ template <class Index, int RANK, int LANES, int GROUP, int STEP, bool SPLIT, int
     int member, part, parts, current_pass;
     uint64* partial_totals;  // [reductions, rows, parts]
 
-    DEVICE auto held_chunk(Index row, int turn) const {
-        Index column = (turn * GROUP + member) * LANES;
-        return formula::RowChunk<Index, RANK, LANES>{axes, row, column, row * width + column, LANES, turn};
+    DEVICE auto held_chunk(Index row, int slot) const {
+        Index column = (slot * GROUP + member) * LANES;
+        return formula::RowChunk<Index, RANK, LANES>{axes, row, column, row * width + column, LANES, slot};
     }
 
     template <class Read> DEVICE auto hold(Read read) const {
         Pack<decltype(read(held_chunk(0, 0))), HELD> packs;
 #pragma unroll
-        for (int turn = 0; turn < HELD; turn++) packs[turn] = read(held_chunk(min(row, rows - 1), turn));
+        for (int slot = 0; slot < HELD; slot++) packs[slot] = read(held_chunk(min(row, rows - 1), slot));
         return packs;
     }
 
@@ -57,7 +57,7 @@ template <class Index, int RANK, int LANES, int GROUP, int STEP, bool SPLIT, int
         if (row >= rows || (SPLIT && pass != current_pass)) return;
         if constexpr (HELD) {
 #pragma unroll
-            for (int turn = 0; turn < HELD; turn++) body(held_chunk(row, turn));
+            for (int slot = 0; slot < HELD; slot++) body(held_chunk(row, slot));
             return;
         }
         Index step = parts * GROUP * LANES;

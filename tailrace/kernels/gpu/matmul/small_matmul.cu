@@ -3,11 +3,11 @@
 #include "fusion/formula.cuh"
 
 // A tile is ROWS by COLUMNS results. Several threads share its terms, LANES at a time, and meet in shared
-// memory: SPREAD of them if there are blocks to spare, and PACKED if there is only one, each for about TURNS.
+// memory: SPREAD of them if there are blocks to spare, and PACKED if there is one, in about UNROLLED passes.
 // The strides are those of the batch axes, and then the two of a matrix. If LANES is more than 1, it divides
 // the depth and a's rows are contiguous, and likewise for COLUMNS, the width and b.
 template <
-    int RANK, int ROWS, int COLUMNS, int LANES, int SPREAD, int PACKED, int TURNS, class T, class B,
+    int RANK, int ROWS, int COLUMNS, int LANES, int SPREAD, int PACKED, int UNROLLED, class T, class B,
     class Out, class Finish>
 DEVICE void small_matmul(
     const T* a, const B* b, Out* out, int tiles, int height, Divisor bands, Divisor strips, int depth,
@@ -44,11 +44,11 @@ DEVICE void small_matmul(
             }
         };
         // Tested once, since a test at each load would keep the loads from being issued together.
-        int turns = (depth + SLICES * LANES - 1) / (SLICES * LANES);
+        int passes = (depth + SLICES * LANES - 1) / (SLICES * LANES);
         if (depth % (SLICES * LANES) == 0 && is_aligned<LANES>(left) && is_aligned<COLUMNS>(right)) {
-#pragma unroll(ONE_BLOCK ? TURNS : 2)  // a lone block has only its own loads to hide their latency
-            for (int turn = 0; turn < turns; turn++)
-                add_terms((turn * SLICES + slice) * LANES, Aligned<true>());
+#pragma unroll(ONE_BLOCK ? UNROLLED : 2)  // a lone block has only its own loads to hide their latency
+            for (int pass = 0; pass < passes; pass++)
+                add_terms((pass * SLICES + slice) * LANES, Aligned<true>());
         } else {
 #pragma unroll 1
             for (int k = slice * LANES; k < depth; k += SLICES * LANES) add_terms(k, Aligned<false>());

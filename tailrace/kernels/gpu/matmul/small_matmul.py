@@ -15,7 +15,7 @@ SMALL_PRODUCTS = 1 << 19  # multiply-adds
 SMALL_DEPTH = 512
 TILE = 4  # the most rows, columns and terms that a thread takes at once
 MAX_SLICES = 16
-MOST_TURNS = 16  # that a lone block unrolls
+MOST_UNROLLED = 16  # that a lone block unrolls
 # What one block gets through in the time that a formula takes for one element.
 PRODUCTS_PER_ELEMENT, WEIGHTS_PER_ELEMENT = 16, 4
 
@@ -33,11 +33,11 @@ def small_matmul(step: Step, a: Buffer, b: Buffer, epilogue: Fusion | None) -> N
     tiles = left.size * bands * strips
     spread = min(MAX_SLICES, power_of_two(hint(depth) // lanes))
     packed = min(spread, max(1, THREADS // power_of_two(hint(tiles))))
-    turns = min(MOST_TURNS, power_of_two(hint(depth) // (packed * lanes)))
+    unrolled = min(MOST_UNROLLED, power_of_two(hint(depth) // (packed * lanes)))
     launch_finished(
         step,
         epilogue,
-        SMALL_MATMUL_CU["small_matmul", len(left.shape), rows, columns, lanes, spread, packed, turns],
+        SMALL_MATMUL_CU["small_matmul", len(left.shape), rows, columns, lanes, spread, packed, unrolled],
         *(a, b, out, tiles, height, divisor(bands), divisor(strips), depth, divisors(left.shape[1:])),
         *(left.strides + a.strides[-2:], right.strides + b.strides[-2:]),
         blocks=ceil_div(tiles * spread, THREADS),

@@ -32,7 +32,7 @@ template <int V, class Tile, class Place, class Out, class Index, class Finish> 
     const Tile& tile, const Place& place, Out* out, const Grid<Index>& grid, const Finish& finish
 ) {
     // Finishing many results before storing any lets the epilogue's loads overlap. A LONG one would then
-    // outgrow the instruction cache, so it loops, and the rows that are left move up after each turn.
+    // outgrow the instruction cache, so it loops, and the rows that are left move up after each pass.
     constexpr int ROWS = Tile::ROWS, COLUMNS = Tile::COLUMNS, AT_ONCE = Finish::LONG ? 2 : ROWS;
     Pack<typename Tile::Sum, V> sums[ROWS][COLUMNS / V];
 #pragma unroll

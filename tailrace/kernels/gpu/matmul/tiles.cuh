@@ -82,7 +82,7 @@ template <class T, int HEIGHT_, int WIDTH_, int BLOCK_, int COLUMNS_> struct Pla
     static constexpr int HEIGHT = HEIGHT_, WIDTH = WIDTH_, BLOCK = BLOCK_, COLUMNS = COLUMNS_, RUN = 4;
     static constexpr int ACROSS = WIDTH / COLUMNS, DOWN = BLOCK / ACROSS, ROWS = HEIGHT / DOWN;
     static constexpr int RUNS = COLUMNS / RUN;
-    // Packs of terms in a turn of the loop, which is slower if it outgrows the instruction cache.
+    // Packs of terms in a pass of the loop, which is slower if it outgrows the instruction cache.
     static constexpr int UNROLLED = sizeof(T) != 4 || ROWS * COLUMNS > 64 ? 1 : 4;
     static_assert(DOWN % LINE_PACKS == 0);
     template <class Index, bool ALIGNED> using Right = Terms<T, Index, WIDTH, BLOCK, ALIGNED>;

@@ -75,10 +75,10 @@ class Product(NamedTuple):
     def nanoseconds(self, rows: int, tiling: Tiling) -> float:
         (row_bytes, columns, groups), (tile, shares) = self, tiling
         tiles = ceil_div(rows, tile.height) * ceil_div(columns, tile.width) * groups * shares
-        turns = ceil_div(tiles, MULTIPROCESSORS * tile.together) * tile.together
-        slabs = ceil_div(row_bytes, SLAB_BYTES * shares) * (turns * tile.nanoseconds + SLAB_NANOSECONDS)
+        waves = ceil_div(tiles, MULTIPROCESSORS * tile.together) * tile.together
+        slabs = ceil_div(row_bytes, SLAB_BYTES * shares) * (waves * tile.nanoseconds + SLAB_NANOSECONDS)
         adding = SHARING_NANOSECONDS + shares * rows * columns * groups / SUMS_PER_NANOSECOND
-        return slabs + turns * tile.height * tile.width / RESULTS_PER_NANOSECOND + adding * (shares > 1)
+        return slabs + waves * tile.height * tile.width / RESULTS_PER_NANOSECOND + adding * (shares > 1)
 
 
 @functools.lru_cache(1024)

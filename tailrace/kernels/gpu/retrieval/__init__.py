@@ -44,11 +44,11 @@ def matmul_top_k(
     tile, (band, strip) = scoring.tile, scoring.sides
     bands, strips = ceil_div(rows, band), ceil_div(hint(width), strip)
     parts = max(1, min(tile.resident * MULTIPROCESSORS // hint(bands), strips))
-    turns = ceil_div(
+    waves = ceil_div(
         max(strips // SAMPLED, least := ceil_div(most_k * MAXIMA_PER_RESULT, scoring.team)), parts
     )
-    samples = max(min(turns * parts, strips), least)
-    if not _is_worthwhile(scoring, hint(k), turns / ceil_div(strips, parts)):
+    samples = max(min(waves * parts, strips), least)
+    if not _is_worthwhile(scoring, hint(k), waves / ceil_div(strips, parts)):
         return NotImplemented
     capacity = most_k + max(most_k // 4, LEAST_SLACK) + strip
     lists, counts = step.scratch(uint64, (rows, parts, capacity)), step.scratch(int32, (rows, parts))

@@ -51,7 +51,7 @@ class CellWriter:
         for i, stage in stages:
             for n in [*stage.loads, *[self.operands + n for n, _ in stage.sequences]]:
                 yield f"{self._cursor(n)} at{n}(base{n}, strides{n}, row.start, r, team{i}.column);"
-        yield f"row.template run<{self.tiling.ahead}>([&](int turn) {{"
+        yield f"row.template run<{self.tiling.ahead}>([&](int slot) {{"
         for i, stage in stages:
             yield from ("{", *self._stage(i, stage), "}")
         yield f"}}{''.join(f', at{n}' for stage in cell.stages for n in stage.loads)});"
@@ -92,7 +92,7 @@ class CellWriter:
         values = []
         for op, dtype, operands, attrs, value in stage.terms:
             if op == "load":
-                values.append(m.let(f"at{value}[turn]", dtype))
+                values.append(m.let(f"at{value}[slot]", dtype))
             elif op == "vector":
                 values.append(m.let(f"({self._vector(value)})[team{i}.column]", dtype))
             elif op == "result":

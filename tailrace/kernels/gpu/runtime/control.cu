@@ -5,7 +5,7 @@
 extern "C" __device__ void cudaGraphSetConditional(uint64 handle, uint32 value);
 
 constexpr int64 POLL_NANOSECONDS = 2000000;  // asking the host takes microseconds
-constexpr uint32 POLL_TURNS = 256;           // of a loop within a kernel, where even the frame is far away
+constexpr uint32 POLL_ITERATIONS = 256;      // of a loop within a kernel, where even the frame is far away
 
 DEVICE bool is_set(const bool* flag) { return *(const uint8*)flag != 0; }
 
@@ -36,11 +36,11 @@ template <bool IN_GRAPH> DEVICE void steer_branch(Frame* frame, uint64 handle, c
 // just written needs no barrier before.
 struct Steering {
     Frame* frame;
-    uint32 turns;
+    uint32 iterations;
     bool stopped;
 
     DEVICE bool goes_on(const bool* flag) {
-        if (threadIdx.x == 0 && ++turns % POLL_TURNS == 0) stopped = halted(frame);
+        if (threadIdx.x == 0 && ++iterations % POLL_ITERATIONS == 0) stopped = halted(frame);
         return __syncthreads_or(threadIdx.x == 0 && is_set(flag) && !stopped);
     }
 

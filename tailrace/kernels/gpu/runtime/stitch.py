@@ -19,7 +19,7 @@ from tailrace.kernels.native import Branch, Buffer, Item, Launch, Loop, Storage,
 from tailrace.registry.sizes import Int, Size, ceil_div, known_divisor, lower_bound, sym_max, upper_bound
 
 LAUNCH_WORK = 6 << 10  # elements that one block gets through in the time that a launch would cost
-TURN_WORK = 32 << 10  # the same, for a turn of a loop in a graph
+ITERATION_WORK = 32 << 10  # the same, for an iteration of a loop in a graph
 MAX_LAUNCHES = 192  # in one kernel, to bound the time to compile it
 MIRRORED_BYTES = 32 << 10
 WORD_MASK = 2**64 - 1
@@ -35,7 +35,7 @@ def is_small(item: Item) -> bool:
     if len(inner) > MAX_LAUNCHES or any("work" not in launch.options for launch in inner):
         return False
     excess = sum(max(0, upper_bound(launch.options["work"]) - LAUNCH_WORK) for launch in inner)
-    return excess <= (0 if isinstance(item, Launch) else TURN_WORK)
+    return excess <= (0 if isinstance(item, Launch) else ITERATION_WORK)
 
 
 def stitched(items: Sequence[Item], indirect: bool, repeated: bool) -> Entry:

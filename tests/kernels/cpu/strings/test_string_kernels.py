@@ -248,10 +248,10 @@ def test_strings_from_an_island_outlive_their_iteration():
     def body(i, kept):
         return i + 1, kept.write(i, ops.StaticRegexReplace(ops.AsString(i), pattern="^", rewrite="number "))
 
-    def build(turns):
-        return tr.while_loop(lambda i, _: i < turns, body, [0, tr.TensorArray("string", size=turns)])[
-            1
-        ].stack()
+    def build(iterations):
+        return tr.while_loop(
+            lambda i, _: i < iterations, body, [0, tr.TensorArray("string", size=iterations)]
+        )[1].stack()
 
     (found,) = Both(build, np.array(2, "int32"))(np.array(50, "int32"))
     assert found.tolist() == [b"number %d" % i for i in range(50)]
@@ -297,13 +297,13 @@ def test_what_multiplies_its_input_obeys_max_memory(session, build):
 
 def test_new_strings_obey_max_memory():
     with tr.Graph() as graph:
-        turns = ops.Placeholder(dtype="int32", shape=[])
-        _, text = tr.while_loop(lambda i, _: i < turns, lambda i, x: (i + 1, x + x), [0, b"weir"])
+        iterations = ops.Placeholder(dtype="int32", shape=[])
+        _, text = tr.while_loop(lambda i, _: i < iterations, lambda i, x: (i + 1, x + x), [0, b"weir"])
     session = tr.Session(graph, max_memory=1 << 20)
     for _ in range(3):  # each run has all of it
-        assert len(session.run(text, {turns: 16}).item()) == 4 << 16
+        assert len(session.run(text, {iterations: 16}).item()) == 4 << 16
     with pytest.raises(tr.LimitError, match="no room for another string, of 524,288 bytes"):
-        session.run(text, {turns: 60})
+        session.run(text, {iterations: 60})
 
 
 @pytest.mark.parametrize("threads", [1, 3])
