@@ -35,6 +35,14 @@ __device__ __forceinline__ void follow_previous_kernel() {
 #endif
 }
 
+// The threads of a grid of one axis share the work of asking for these bytes to be brought into the L2 cache.
+__device__ __forceinline__ void prefetch(const unsigned char* bytes, long long count) {
+    constexpr int LINE = 128;
+    long long step = (long long)gridDim.x * blockDim.x * LINE;
+    for (long long at = ((long long)blockIdx.x * blockDim.x + threadIdx.x) * LINE; at < count; at += step)
+        asm volatile("prefetch.global.L2 [%0];" :: "l"(__cvta_generic_to_global(bytes + at)));
+}
+
 // The lanes of the warp whose x is zero, if this lane's is, and otherwise the rest. In C++ it takes longer.
 __device__ __forceinline__ unsigned lanes_agreeing(unsigned x) {
     unsigned lanes;

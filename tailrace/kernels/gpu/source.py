@@ -17,8 +17,9 @@ leaves the runtime free to choose how addresses reach it, and to call several fr
 
 The options are `blocks` and `threads` (a number or up to three), `shared` (bytes, for `dynamic_shared`),
 `resident` (blocks that must fit on a multiprocessor, which caps registers), `cluster` (blocks that run
-together, from Hopper on), `early` (see runtime/entry.py) and those of runtime/stitch.py. Of these, only
-`work` and the first number of `blocks` may be symbolic.
+together, from Hopper on), `weights` (an argument to prefetch if it is constant), `early` (see
+runtime/entry.py) and those of runtime/stitch.py. Of these, only `work` and the first number of `blocks` may
+be symbolic.
 A launch of no blocks is skipped. No template argument is symbolic, so one kernel serves a whole bucket.
 """
 

@@ -47,9 +47,9 @@ def also_ranked(x):
 
 
 def in_a_loop(x):
-    return tr.while_loop(lambda i, _: i < 3, lambda i, h: (i + 1, tr.tanh(tr.relu(h @ W[0]) @ W[1])), (0, x))[
-        1
-    ]
+    """The scan keeps it from being a recurrent cell, which stores nothing between its products."""
+    body = lambda i, h: (i + 1, tr.tanh(tr.cumsum(tr.relu(h @ W[0]) @ W[1], 1) / 8))
+    return tr.while_loop(lambda i, _: i < 3, body, (0, x))[1]
 
 
 def convolutions(x):

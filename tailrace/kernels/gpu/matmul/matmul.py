@@ -126,5 +126,6 @@ def _by_teams(step: Step, a: Buffer, b: Buffer, dtype: DType, epilogue: Fusion |
         *(a, b, *step.outputs, a_strides, b_strides, m, n, k, tiles, *map(divisor, counts)),
         blocks=ceil_div(tiles * team, block),
         threads=block,
+        weights=b,
         resident=RESIDENT_THREADS // block,
     )

@@ -44,6 +44,7 @@ def small_matmul(step: Step, a: Buffer, b: Buffer, epilogue: Fusion | None) -> N
         work=out.size + sym_max(out.size * depth // PRODUCTS_PER_ELEMENT, b.size // WEIGHTS_PER_ELEMENT),
         writes=(out,),
         fenced=True,
+        weights=b,
     )
 
 

@@ -119,6 +119,7 @@ def _launch(step: Step, reader: Reader, a: Buffer, b: Buffer, epilogue: Fusion |
         ],
         *(a, b, sums, grid, terms // pack_length(dtype), b.strides[0], *arguments),
         blocks=sym_min(tiles, tile.resident * tilings.MULTIPROCESSORS) if matrix_units else tiles,
+        weights=b,
         **tile.options,
     )
     if shares > 1:

@@ -15,6 +15,7 @@ from tailrace.registry.dtypes import uint8
 from tailrace.registry.layout import Layout
 from tailrace.registry.sizes import Int, Size
 
+MOST_PREFETCHED_BYTES = 8 << 20  # more could push out of the cache what is still to be read
 FRAME = object()  # among a launch's arguments, the `Frame*` of the workspace
 
 
@@ -108,7 +109,19 @@ class Writer:
             arguments[first:] = [f"{functor.name}{{{', '.join(arguments[first:])}}}"]
         return f"{code}({', '.join(arguments)});"
 
-    def text(self, name: str, bounds: str, body: Iterable[str], cluster: int = 1) -> str:
+    def prefetch(self, weights: Buffer | None) -> list[str]:
+        """Code that starts to bring a whole constant into the cache."""
+        if weights is None or not weights.constant:
+            return []
+        storage = weights.storage
+        if not storage.nbytes == weights.size * weights.dtype.itemsize <= MOST_PREFETCHED_BYTES:
+            return []
+        return [f"prefetch({self.pointer(first_byte(storage))}, {self.integer(storage.nbytes)});"]
+
+    def text(
+        self, name: str, bounds: str, body: Iterable[str], cluster: int = 1, ahead: Iterable[str] = ()
+    ) -> str:
+        """What is `ahead` runs while the kernel before may still be writing."""
         lines = [
             *(f'#include "{file}"' for file in self.files),
             *self.definitions,
@@ -116,8 +129,7 @@ class Writer:
             *[f"__cluster_dims__({cluster}, 1, 1)"] * (cluster > 1),
             f"{name}(const Ints<{len(self.words) + 1}> words) {{",
             "    Frame* frame = global_pointer<Frame>(words[0]);",
-            "    follow_previous_kernel();",
-            *(f"    {line}" for line in body),
+            *(f"    {line}" for line in (*ahead, "follow_previous_kernel();", *body)),
             "}\n",
         ]
         return "\n".join(lines)
@@ -128,7 +140,8 @@ def entry_of(launch: Launch, indirect: bool = False) -> Entry:
     blocks, threads = _three(options.get("blocks", 1)), _three(options.get("threads", THREADS))
     bounds = str(math.prod(threads)) + (f", {options['resident']}" if "resident" in options else "")
     name = f"tailrace_{launch.code.function}"
-    text = writer.text(name, bounds, [writer.call(launch)], options.get("cluster", 1))
+    ahead = writer.prefetch(options.get("weights"))
+    text = writer.text(name, bounds, [writer.call(launch)], options.get("cluster", 1), ahead)
     shared, early = options.get("shared", 0), options.get("early", True)
     return Entry(name, text, tuple(writer.words), blocks, threads, shared, early, launch.unless_zero)
 
