@@ -42,9 +42,8 @@ Slab = tuple[Value, Value, Value, Pointer, Value]
 
 def slabs_of(a: Rows, b: Columns, columns: Value, tile: Tile) -> contextlib.AbstractContextManager[Slab]:
     """Loops over them."""
-    return {"rows": _loose_slabs, "turned": _transposed_slabs}.get(tile.form, _packed_slabs)(
-        a, b, columns, tile
-    )
+    slabs = {"rows": _loose_slabs, "transposed": _transposed_slabs}.get(tile.form, _packed_slabs)
+    return slabs(a, b, columns, tile)
 
 
 def shares_copy(a: Rows, b: Columns, tile: Tile) -> Value:

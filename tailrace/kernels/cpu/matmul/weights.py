@@ -142,7 +142,7 @@ def arrange(step: Step, b: Buffer, rows: int, depth_axes: int = 1, half: DType |
         last = len(b.shape) - 1
         b = b.at(b.layout.transpose([*range(len(batch)), last, *range(len(batch), last)]))
         b = _reshaped(step, b, (*batch, columns, depth))
-        return Weights(b, along if by_columns else best._replace(form="turned"), (b.strides[-2], 1))
+        return Weights(b, along if by_columns else best._replace(form="transposed"), (b.strides[-2], 1))
     b = _reshaped(step, b, (*batch, depth, columns))
     if hint(rows) > MOST_ROWS and hint(depth * columns) * b.dtype.itemsize >= BYTES_PACKED_EACH_RUN:
         return _packed_each_run(step, b, best)
