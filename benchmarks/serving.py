@@ -55,6 +55,7 @@ from tailrace.system import usable_cores
 PEERS = Path(__file__).with_name("serving_peers.py")
 RELOADS, BROKEN = 20, 11
 ROUNDS = 7
+PROTOCOLS = "grpc", "rest"
 WARM_UP_SECONDS = 0.2
 MEMORY_CAP = 1 << 30
 
@@ -124,8 +125,11 @@ def median_ms(call, items: list) -> float:
 
 
 def latency(args: argparse.Namespace, scratch: Path) -> None:
-    """The three take turns, and each one's quietest round counts."""
-    print(f"{'median ms':34}{'served':>8}{'empty':>8}{'run':>8}{'more':>8}")
+    """They take turns, and each one's quietest round counts. "Stock" is the empty trip by `grpc.server`."""
+    print(
+        f"{'median ms':34}", *(f"{x:>7}" for x in ("served", "run", "empty", "stock", "more", "than stock"))
+    )
+    empty = partial(Server, command=[sys.executable, str(PEERS)])
     for name in args.names or ("dlrm_tensors", "dcn_example"):
         if name == "ranker":
             folder = saved(seeded_models.ranker(0), scratch / name)
@@ -134,18 +138,18 @@ def latency(args: argparse.Namespace, scratch: Path) -> None:
             varied = recorded(folder := args.models / name)[:100]
         one = {key: x[:1] for key, x in varied[0].items()}
         run = runner(tr.load(folder), [one], threads=1)
-        with Server(folder, "--threads=1") as server, Server(command=[sys.executable, str(PEERS)]) as empty:
-            for kind, requests in (("one row", [one] * 100), ("traffic", varied)):
-                for protocol in ("grpc", "rest"):
-                    bodies = [*map(BODIES[protocol], requests)]
-                    served, nothing = (blocking_client(x, protocol) for x in (server, empty))
-                    assert all(agree(outputs(protocol, served(x)), run(y)) for x, y in zip(bodies, requests))
-                    sides = (served, bodies), (nothing, bodies), (run, requests)
-                    a, b, c = np.min([[median_ms(*side) for side in sides] for _ in range(ROUNDS)], 0)
-                    print(
-                        f"{f'{name}, {kind}, {protocol}':34}{a:8.2f}{b:8.2f}{c:8.2f}{a - b - c:8.2f}",
-                        flush=True,
-                    )
+        with ExitStack() as stack:
+            servers = started(stack, [Server(folder, "--threads=1"), empty(), empty("--stock")])
+            for (kind, requests), protocol in product(
+                (("one row", [one] * 100), ("traffic", varied)), PROTOCOLS
+            ):
+                bodies = [*map(BODIES[protocol], requests)]
+                served, *others = (blocking_client(server, protocol) for server in servers)
+                assert all(agree(outputs(protocol, served(x)), run(y)) for x, y in zip(bodies, requests))
+                sides = (served, bodies), (run, requests), *[(other, bodies) for other in others]
+                times = np.min([[median_ms(*side) for side in sides] for _ in range(ROUNDS)], 0)
+                figures = *times, *(times[0] - times[1] - times[2:])
+                print(f"{f'{name}, {kind}, {protocol}':34}", *(f"{x:7.2f}" for x in figures), flush=True)
 
 
 class Figures(NamedTuple):
@@ -351,7 +355,7 @@ def main() -> None:
         default=max(1, usable_cores() // 4),
         help="that send the load, for workers and batching",
     )
-    parser.add_argument("--clients", nargs="+", choices=CLIENTS, default=["grpc", "rest"])
+    parser.add_argument("--clients", nargs="+", choices=CLIENTS, default=PROTOCOLS)
     parser.add_argument("--device", default="cpu")
     args = parser.parse_args()
     for name in args.measures:

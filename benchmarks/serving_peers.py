@@ -1,17 +1,21 @@
 """What `tailrace serve` is measured against.
 
-As a script, it is a server that reads each body and answers with nothing. As a `--plugin`, it has
-`tailrace serve` run its models in TensorFlow's session, which is called as TensorFlow Serving calls it.
+As a script, it is a server that reads each body and answers with nothing: by our own gRPC loop, or with
+--stock by `grpc.server`. As a `--plugin`, it has `tailrace serve` run its models in TensorFlow's session,
+which is called as TensorFlow Serving calls it.
 """
 
 import argparse
 import contextlib
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 
 def serve_nothing():
+    import grpc
     import uvicorn
 
+    from tailrace.serve.grpc_api import PREDICTION
     from tailrace.serve.grpc_server import GrpcServer
     from tailrace.serve.settings import Settings
 
@@ -24,11 +28,21 @@ def serve_nothing():
     parser = argparse.ArgumentParser()
     for flag in ("--port", "--rest_api_port"):
         parser.add_argument(flag, type=int)
+    parser.add_argument("--stock", action="store_true")
     args = parser.parse_args()
-    server = GrpcServer(
-        Settings(), lambda rpc: rpc.read(lambda body: rpc.finish(b""), rpc.finish), lambda: None
-    )
-    server.start([f"127.0.0.1:{args.port}"])
+    address = f"127.0.0.1:{args.port}"
+    if args.stock:
+        methods = {"Predict": grpc.unary_unary_rpc_method_handler(lambda body, context: b"")}
+        server = grpc.server(
+            ThreadPoolExecutor(1), [grpc.method_handlers_generic_handler(PREDICTION, methods)]
+        )
+        server.add_insecure_port(address)
+        server.start()
+    else:
+        server = GrpcServer(
+            Settings(), lambda rpc: rpc.read(lambda _: rpc.finish(b""), rpc.finish), lambda: None
+        )
+        server.start([address])
     config = uvicorn.Config(
         app, port=args.rest_api_port, lifespan="off", log_level="error", timeout_keep_alive=600
     )
