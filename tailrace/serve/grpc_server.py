@@ -10,7 +10,9 @@ import re
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import grpc
@@ -27,11 +29,32 @@ TICK_SECONDS = 0.1
 cygrpc: Any = sys.modules.get("grpc._cython.cygrpc")  # `check_grpcio` says so if it is not there
 
 
+class Outbox:
+    """Responses that other threads leave for the server's to send.
+
+    Each operation frees the GIL. Two threads that both sent would pass it to and fro, and double their cost.
+    """
+
+    def __init__(self, thread: threading.Thread) -> None:
+        self.thread, self._sends, self._announced = thread, deque[Callable[[], None]](), False
+
+    def put(self, send: Callable[[], None], call: Any) -> None:
+        self._sends.append(send)
+        if not self._announced:
+            self._announced = True
+            call.start_server_batch((), self.flush)  # an empty one completes at once, and wakes the thread
+
+    def flush(self, event: Any = None) -> None:
+        self._announced = False
+        while self._sends:
+            self._sends.popleft()()
+
+
 class Rpc:
     """One call. Its operations return at once, and each one's tag is what to call when it completes."""
 
-    def __init__(self, event: Any, limit: float, calls: set[Rpc]) -> None:
-        self._call, self._calls, details = event.call, calls, event.call_details
+    def __init__(self, event: Any, limit: float, calls: set[Rpc], outbox: Outbox) -> None:
+        self._call, self._calls, self._outbox, details = event.call, calls, outbox, event.call_details
         self.method: bytes = details.method
         self.seconds = min(limit, details.deadline - time.time())
         self.deadline = time.monotonic() + self.seconds
@@ -51,7 +74,13 @@ class Rpc:
         self._send([cygrpc.SendMessageOperation(message, 0)], self._written)
 
     def finish(self, response: Response | None = None) -> None:
-        """From any thread."""
+        """From any thread. A lone call does not wait for the server's to wake."""
+        if len(self._calls) == 1 or threading.current_thread() is self._outbox.thread:
+            self._finish(response)
+        else:
+            self._outbox.put(partial(self._finish, response), self._call)
+
+    def _finish(self, response: Response | None) -> None:
         code, cause = (response.code, response.cause) if isinstance(response, StatusError) else (Code.OK, "")
         operations = [cygrpc.SendStatusFromServerOperation(None, code, cause.encode(), 0)]
         if isinstance(response, bytes):
@@ -109,6 +138,7 @@ class GrpcServer:
         self._accepting = True
         self.should_exit = self.drained = False
         self.thread = threading.Thread(target=self._serve, name="grpc", daemon=True)
+        self._outbox = Outbox(self.thread)
 
     def start(self, addresses: list[str]) -> None:
         for address in addresses:
@@ -138,9 +168,10 @@ class GrpcServer:
         if self._accepting:
             self._await_call()
         if event.success:
-            self._accept(Rpc(event, self._limit, self._calls))
+            self._accept(Rpc(event, self._limit, self._calls, self._outbox))
 
     def _tend(self, now: float) -> None:
+        self._outbox.flush()  # what an error has left there
         for rpc in self._calls:
             rpc.watch()
             if now > rpc.deadline:

@@ -133,6 +133,26 @@ def test_it_does_not_start_without_a_sound_version(tmp_path):
     assert 'version 1 of "default" cannot be served' in server.log
 
 
+@pytest.mark.parametrize("batching", ["true", "false"])
+def test_each_of_many_calls_at_once_gets_its_own_answer(tmp_path, batching):
+    write_version(tmp_path, 1)
+    with (
+        serving(tmp_path, "--model_name=m", f"--enable_batching={batching}") as server,
+        grpc.insecure_channel(f"127.0.0.1:{server.port}") as channel,
+    ):
+        predict = channel.unary_unary(f"/{PREDICTION}/Predict")
+        bodies = [predict_request(signature="square", ids=np.int32([[i % 11]])) for i in range(200)]
+        calls = [predict.future(body.SerializeToString(), PATIENCE) for body in bodies]
+        for call in calls[::7]:
+            call.cancel()
+        for i, call in enumerate(calls):
+            if i % 7 and i % 11 == 10:
+                assert call.code() == grpc.StatusCode.INVALID_ARGUMENT
+            elif i % 7:
+                assert outputs_of(new("PredictResponse", call.result())) == {"squares": [[(i % 11) ** 2]]}
+        assert server.stop() == 0
+
+
 def test_reloads_under_load(tmp_path):
     (tmp_path / "batching").write_text("max_batch_size { value: 8 } batch_timeout_micros { value: 1000 }")
     flags = (
