@@ -1,10 +1,11 @@
-"""Times a sentence encoder on the GPU with a new shape on each request, beside eager PyTorch.
+"""Times a sentence encoder on the GPU with a new shape on each request, beside PyTorch.
 
-    python gpu_traffic.py [--requests N] [--precision tf32]
+    python gpu_traffic.py [--requests N] [--precision float16]
 
 The model has all-MiniLM-L6-v2's architecture and random weights, which both sides share. Batches are from
 1 to 32 and lengths from 4 to 256. A request goes from NumPy to NumPy, and each result is checked against
 PyTorch's. Each side first serves other requests of the same kind, and tailrace plans the whole range.
+PyTorch runs eagerly, and under torch.compile with dynamic shapes. The lead is over the quicker of the two.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from __future__ import annotations
 import argparse
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,7 +22,7 @@ import tailrace as tr
 
 WORDS, PLACES, WIDTH, HEADS, LAYERS = 30_522, 512, 384, 12, 6
 BATCHES, LENGTHS = range(1, 33), range(4, 257)
-TOLERANCE = {"float32": 1e-4, "tf32": 2e-2}  # of the difference's norm, over the result's
+TOLERANCE = {"float32": 1e-4, "tf32": 2e-2, "float16": 2e-2}  # of the difference's norm, over the result's
 REPEATS = 12
 
 Request = tuple[np.ndarray, np.ndarray]  # ids, and a mask
@@ -63,7 +65,7 @@ def encoder(weights: dict[str, np.ndarray]) -> tr.Graph:
     return graph
 
 
-def torch_encoder(precision: str) -> tuple[Encode, dict[str, np.ndarray]]:
+def torch_encoders(precision: str) -> tuple[dict[str, Encode], dict[str, np.ndarray]]:
     import torch
     import transformers
 
@@ -75,15 +77,18 @@ def torch_encoder(precision: str) -> tuple[Encode, dict[str, np.ndarray]]:
     for parameter in model.parameters():  # biases start at 0 and gains at 1, which would hide mistakes
         parameter += torch.randn_like(parameter) / 30
     weights = {name: x.numpy().copy() for name, x in model.state_dict().items()}
-    model.cuda()
+    model.to("cuda", getattr(torch, precision, torch.float32))
 
-    def encode(*request: Any) -> np.ndarray:
-        ids, mask = (torch.from_numpy(x).cuda() for x in request)
+    def embed(ids: Any, mask: Any) -> Any:
         # A mask that is already 4-D is used as it is, with no look at it from the host.
         tokens = model(ids, attention_mask=mask[:, None, None, :].bool()).last_hidden_state
-        return ((tokens * mask[:, :, None]).sum(1) / mask.sum(1, keepdim=True)).cpu().numpy()
+        return (tokens.float() * mask[:, :, None]).sum(1) / mask.sum(1, keepdim=True)
 
-    return encode, weights
+    def encode(embed: Any, *request: Any) -> np.ndarray:
+        return embed(*(torch.from_numpy(x).cuda() for x in request)).cpu().numpy()
+
+    forms = {"PyTorch": embed, "compiled": torch.compile(embed, dynamic=True)}
+    return {name: partial(encode, form) for name, form in forms.items()}, weights
 
 
 def traffic(count: int) -> list[Request]:
@@ -112,7 +117,7 @@ def main() -> None:
     parser.add_argument("--precision", choices=TOLERANCE, default="float32")
     args = parser.parse_args()
 
-    peer, weights = torch_encoder(args.precision)
+    peers, weights = torch_encoders(args.precision)
     session, start = tr.Session(encoder(weights), "gpu", precision=args.precision), time.perf_counter()
     session.warm_up("embedding", shapes=dict.fromkeys(("ids", "mask"), (BATCHES, LENGTHS)))
     print(f"warm_up took {time.perf_counter() - start:.1f} s")
@@ -122,9 +127,11 @@ def main() -> None:
 
     requests, times, results = traffic(3 * args.requests), {}, {}
     earlier, timed, repeated = (requests[part::3] for part in range(3))
-    print(f"{'milliseconds':12}{'mean':>8}{'median':>8}{'p99':>8}")
-    for name, encode in (("PyTorch", peer), ("tailrace", ours)):
+    sides = peers | {"tailrace": ours}
+    for encode in sides.values():
         served(encode, earlier)
+    print(f"{'milliseconds':12}{'mean':>8}{'median':>8}{'p99':>8}")
+    for name, encode in sides.items():
         times[name], results[name] = served(encode, timed)
         print(
             f"{name:12}", *(f"{x:7.2f}" for x in (times[name].mean(), *np.percentile(times[name], [50, 99])))
@@ -132,7 +139,8 @@ def main() -> None:
     for (ids, _), got, want in zip(timed, results["tailrace"], results["PyTorch"]):
         if not np.linalg.norm(got - want) <= TOLERANCE[args.precision] * np.linalg.norm(want):
             raise SystemExit(f"for shape {ids.shape}, the result is not what PyTorch gives")
-    print(f"all results agree; tailrace leads by {times['PyTorch'].mean() / times['tailrace'].mean():.2f}x")
+    lead = min(times[name].mean() for name in peers) / times["tailrace"].mean()
+    print(f"all results agree; tailrace leads by {lead:.2f}x")
 
     runs = np.array([served(ours, [request] * REPEATS)[0] for request in repeated])
     extra = runs[:, 0] - runs[:, -1]
