@@ -9,7 +9,7 @@ from typing import Any
 from tailrace.executor.compiler import draft, feed_specs
 from tailrace.executor.compiler.link import Draft
 from tailrace.executor.function import Function
-from tailrace.executor.runtime.signatures import signature_of
+from tailrace.executor.runtime.plan_key import plan_key
 from tailrace.executor.support import runs_on
 from tailrace.graph.node import Node
 from tailrace.kernels.native import Assign, Branch, Call, Item, Launch, Loop, Read, Reserve, leaves
@@ -20,10 +20,10 @@ LISTED_OPS = 12  # of a fused group
 
 
 def drafted(function: Function, arrays: Sequence[Array], steered: bool = False) -> tuple[Draft, list[int]]:
-    """The plan for these feeds, made afresh, and the values of its signature's symbols."""
+    """The plan for these feeds, made afresh, and the values of its key's symbols."""
     env, block = function.env, function.block
-    signature, values = signature_of(arrays, function.declared, env.device.bucket)
-    return draft(env, block, partial(feed_specs, block, signature, values), arrays, steered=steered), values
+    key, values = plan_key(arrays, function.declared, env.device.bucket)
+    return draft(env, block, partial(feed_specs, block, key, values), arrays, steered=steered), values
 
 
 def explain(function: Function, arrays: Sequence[Array]) -> str:

@@ -4,11 +4,11 @@ import contextlib
 from unittest import mock
 
 from tailrace.executor.runtime import plan_cache
-from tailrace.executor.runtime.signatures import Signature, signature_of
+from tailrace.executor.runtime.plan_key import PlanKey, plan_key
 
 
 def _backed(arrays, declared, bucket):
-    return signature_of(arrays, [None] * len(arrays), bucket)
+    return plan_key(arrays, [None] * len(arrays), bucket)
 
 
 def _unbacked(arrays, declared, bucket):
@@ -16,11 +16,11 @@ def _unbacked(arrays, declared, bucket):
     values = [n for x in arrays for n in x.shape]
     numbers = iter(range(len(values)))
     shapes = tuple(tuple(~next(numbers) for _ in x.shape) for x in arrays)
-    return Signature(tuple(x.dtype for x in arrays), shapes, (None,) * len(values)), values
+    return PlanKey(tuple(x.dtype for x in arrays), shapes, (None,) * len(values)), values
 
 
 def open_sizes(kind):
     """A context in which sizes are "backed", "unbacked", or as "declared"."""
     if kind == "declared":
         return contextlib.nullcontext()
-    return mock.patch.object(plan_cache, "signature_of", {"backed": _backed, "unbacked": _unbacked}[kind])
+    return mock.patch.object(plan_cache, "plan_key", {"backed": _backed, "unbacked": _unbacked}[kind])

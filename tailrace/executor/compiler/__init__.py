@@ -1,4 +1,4 @@
-"""The compiler: from a block and the signature of its feeds to a plan.
+"""The compiler: from a block and the shapes of its feeds to a plan.
 
 It specializes, places, schedules, emits, lays out the arena and links. docs/architecture.md follows a graph
 through these steps.
@@ -28,7 +28,7 @@ from tailrace.executor.compiler.specialize.specializer import Specializer
 from tailrace.executor.environment import Environment
 from tailrace.executor.interpreter.calls import Compute
 from tailrace.executor.runtime.plan import Guards, Plan
-from tailrace.executor.runtime.signatures import Signature
+from tailrace.executor.runtime.plan_key import PlanKey
 from tailrace.graph.collector import paused_collector
 from tailrace.graph.node import Block, Node
 from tailrace.kernels import cache
@@ -44,13 +44,13 @@ Feeds = Callable[[Specializer], Specs]  # the specs of a block's params, in the 
 def compile_plan(
     env: Environment,
     block: Block,
-    signature: Signature,
+    key: PlanKey,
     values: list[int],
     arrays: Sequence[Array],
     deadline: Any,
 ) -> Plan:
     with paused_collector(), cache.compiling_until(deadline):
-        made = draft(env, block, partial(feed_specs, block, signature, values), arrays, deadline)
+        made = draft(env, block, partial(feed_specs, block, key, values), arrays, deadline)
         plan = link(made)
         made.built.symbols.close()
     return plan
@@ -113,20 +113,15 @@ def _repeating_work(plan: Specializer, kept: set[Any]) -> set[tuple[Node, str]]:
     }
 
 
-def feed_specs(block: Block, signature: Signature, values: Sequence[int], plan: Specializer) -> Specs:
+def feed_specs(block: Block, key: PlanKey, values: Sequence[int], plan: Specializer) -> Specs:
     sizes: dict[int, Any] = {}
     names = {
-        ~n: (x, axis)
-        for x, shape in [*zip(block.params, signature.shapes)][::-1]
-        for axis, n in enumerate(shape)
+        ~n: (x, axis) for x, shape in [*zip(block.params, key.shapes)][::-1] for axis, n in enumerate(shape)
     }
-    for number, (bucket, value) in enumerate(zip(signature.buckets, values)):
+    for number, (bucket, value) in enumerate(zip(key.buckets, values)):
         x, axis = names[number]
         sizes[~number] = plan.fed_size(f"{x.node.name}.shape[{axis}]", bucket, value)
-    return [
-        Spec(dtype, [sizes.get(n, n) for n in shape])
-        for dtype, shape in zip(signature.dtypes, signature.shapes)
-    ]
+    return [Spec(dtype, [sizes.get(n, n) for n in shape]) for dtype, shape in zip(key.dtypes, key.shapes)]
 
 
 def infer_results(env: Environment, block: Block, feeds: Specs) -> list[Spec]:

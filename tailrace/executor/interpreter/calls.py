@@ -18,7 +18,7 @@ from tailrace.registry.errors import LimitError
 from tailrace.registry.kernels import Kernel
 from tailrace.registry.spec import fits
 
-SIGNATURE_CACHE_SIZE = 64  # for one node
+PREPARED_CACHE_SIZE = 64  # for one node
 
 Values = Sequence[Any]
 Compute = Callable[[list[Any], "float | None"], Values]  # operands and a deadline, to results

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from tailrace.executor.environment import Environment, check_deadline
-from tailrace.executor.interpreter.calls import SIGNATURE_CACHE_SIZE, Compute, Values, as_error
+from tailrace.executor.interpreter.calls import PREPARED_CACHE_SIZE, Compute, Values, as_error
 from tailrace.executor.interpreter.routes import Route, Router
 from tailrace.graph.node import Node, Tensor
 from tailrace.kernels.context import Context
@@ -28,14 +28,14 @@ def are_heavy(node: Node, operands: Values) -> bool:
 
 
 class Dispatcher:
-    """Does once for each signature what follows from it: the shape rule's checks, and the choice of a way.
+    """Does once for each key what follows from it: the shape rule's checks, and the choice of a way.
 
-    A signature is the shapes of the operands and the values of the const inputs, less those of constants.
+    A key is the shapes of the operands and the values of the const inputs, less those of constants.
     """
 
     def __init__(self, node: Node, router: Router) -> None:
         self.node, self._router, self._env = node, router, router.env
-        self._shaped: Sequence[int] = ()  # the operands whose shapes are in the signature
+        self._shaped: Sequence[int] = ()  # the operands whose shapes are in the key
         self._valued: Sequence[int] = ()  # and those whose values are
         self._route: Route | None = None  # it depends on dtypes, which only the first call is sure of
         self._prepared: dict[Any, Compute] = {}
@@ -52,14 +52,14 @@ class Dispatcher:
             operands.append(values[x])
         try:
             route = self._route or self._find_route(operands)
-            signature: tuple[Any, ...] = ()
+            key: tuple[Any, ...] = ()
             for i in self._shaped:
-                signature += (operands[i].shape,)
+                key += (operands[i].shape,)
             for i in self._valued:
                 if type(value := operands[i]) is not np.ndarray:
                     value = operands[i] = self._env.on_host(value)
-                signature += (tuple(value.flat) if value.dtype.hasobject else value.tobytes(),)
-            compute = self._prepared.get(signature) or self._prepare(route, signature, operands)
+                key += (tuple(value.flat) if value.dtype.hasobject else value.tobytes(),)
+            compute = self._prepared.get(key) or self._prepare(route, key, operands)
             return compute(operands, deadline)
         except Exception as problem:
             error = self.node.blame(as_error(problem), self._specs([values[x] for x in self.node.inputs]))
@@ -75,7 +75,7 @@ class Dispatcher:
         self._route = route
         return route
 
-    def _prepare(self, route: Route, signature: Any, operands: Values) -> Compute:
+    def _prepare(self, route: Route, key: Any, operands: Values) -> Compute:
         specs = self._specs(operands)
         for i in route.consts:
             specs[i].value = operands[i].copy()
@@ -84,9 +84,9 @@ class Dispatcher:
         if self._may_overlap:
             self._has_been_heavy |= are_heavy(self.node, operands)
             self.may_be_heavy = self._has_been_heavy
-        if len(self._prepared) >= SIGNATURE_CACHE_SIZE:
+        if len(self._prepared) >= PREPARED_CACHE_SIZE:
             self._prepared.clear()
-        compute = self._prepared[signature] = route.prepare(specs, outputs)
+        compute = self._prepared[key] = route.prepare(specs, outputs)
         return compute
 
     def _specs(self, operands: Values) -> list[Spec]:

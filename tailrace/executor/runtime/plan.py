@@ -27,13 +27,13 @@ _clock = itertools.count()
 class Guards(NamedTuple):
     """What a compilation has assumed of the symbols whose values a run is given."""
 
-    sources: Sequence[Source]  # of those that are not in the signature
+    sources: Sequence[Source]  # of those that are not in the key
     sizes: Callable[..., Ints]  # that the guards are about
     ranges: Sequence[tuple[int, int, bool]]  # for each, and whether it must be inside
 
-    def admit(self, feeds: Sequence[Any], signature: Sequence[int]) -> list[int] | None:
+    def admit(self, feeds: Sequence[Any], keyed: Sequence[int]) -> list[int] | None:
         """The values of all the symbols, or None if a guard fails."""
-        values = list(signature)
+        values = list(keyed)
         for source in self.sources:
             values += source(feeds, values)
         for value, (low, high, inside) in zip(self.sizes(*values), self.ranges):
@@ -64,10 +64,10 @@ class Plan:
     generation: int  # of the environment, when it was made
     last_used: int = field(default_factory=_clock.__next__)
 
-    def bind(self, feeds: Sequence[Any], signature: Sequence[int]) -> Binding | None:
-        """For a request of its signature, whose symbols have these values. None if a guard fails."""
+    def bind(self, feeds: Sequence[Any], keyed: Sequence[int]) -> Binding | None:
+        """For a request of its key, whose symbols have these values. None if a guard fails."""
         for guards in self.guards:
-            if (values := guards.admit(feeds, signature)) is None:
+            if (values := guards.admit(feeds, keyed)) is None:
                 return None
         assert values is not None
         sizes = iter(self.result_sizes(*values))

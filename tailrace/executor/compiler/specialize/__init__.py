@@ -1,1 +1,1 @@
-"""Specializing, or partial evaluation: what is left of a block once the signature of its feeds is known."""
+"""Specializing, or partial evaluation: what is left of a block once the shapes of its feeds are known."""

@@ -39,7 +39,7 @@ class PlanBuilder:
         self.symbols.cause = "a node that needs its value"
         self.given: list[Size] = []  # the symbols whose values a run is given, in that order
         self.variables: list[Size] = []  # those of them that are backed, and that stand in the plan
-        self.sources: list[Source] = []  # of those that are not in the signature
+        self.sources: list[Source] = []  # of those that are not in the plan's key
         self.has_oversized = False  # whether a result above max_memory has been let through for now
         self.tally: Counter[str] = Counter()
         self._constants: dict[Any, PlanTensor] = {}
@@ -96,7 +96,7 @@ class PlanBuilder:
         return name if self._names[name] == 1 else f"{name}'{self._names[name]}"
 
     def fed_size(self, name: str, bucket: tuple[int, int, int] | None, steps: int) -> Int:
-        """For the next symbol of the signature, which is `steps` in this request."""
+        """For the next symbol of the plan's key, which is `steps` in this request."""
         if bucket is None:
             self.given.append(self.unbacked_symbol(name))
             return self.given[-1]
@@ -107,7 +107,7 @@ class PlanBuilder:
         )
 
     def fed_value(self, name: str, value: int) -> Int:
-        """For a value that is no part of the signature, so that guards hold it to its bucket."""
+        """For a value that is no part of the plan's key, so that guards hold it to its bucket."""
         symbol = self.symbols.symbol(name := self._named(name), -(2**63), 2**63 - 1, value, value)
         if abs(value) > 1:
             sign, (low, high, _) = 1 if value > 0 else -1, self.env.device.bucket(abs(value))

@@ -76,7 +76,7 @@ def work_out(op: Op, inputs: Specs, attrs: dict[str, Any], env: Environment, sym
 
 
 def _inferred(op: Op, inputs: Specs, attrs: dict[str, Any], symbols: Symbols, used: frozenset[Size]) -> Facts:
-    if not op.rule.__module__.startswith("tailrace."):
+    if not op.builtin:
         problem: Exception = Undecided(next(iter(used))) if len(used) == 1 else TypeError("a user's rule")
     else:
         try:

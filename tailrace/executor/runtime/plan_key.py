@@ -1,6 +1,6 @@
-"""Signature: the shapes of a request's feeds, with each open size as a symbol in a bucket.
+"""PlanKey: the shapes of a request's feeds, with each open size as a symbol in a bucket.
 
-Requests with one signature are served by the same few plans, which differ only in their guards.
+Requests with one key are served by the same few plans, which differ only in their guards.
 """
 
 from __future__ import annotations
@@ -17,15 +17,15 @@ MOST_BUCKETED = 4
 Bucket = tuple[int, int, int]  # the least size, the most, and the step between sizes
 
 
-class Signature(NamedTuple):
+class PlanKey(NamedTuple):
     dtypes: tuple[DType, ...]
     shapes: tuple[tuple[int, ...], ...]  # in which ~i stands for symbol i
     buckets: tuple[Bucket | None, ...]  # for each symbol. One without is unbacked
 
 
-def signature_of(
+def plan_key(
     arrays: Sequence[Any], declared: Sequence[Shape], bucket: Callable[[int], Bucket]
-) -> tuple[Signature, list[int]]:
+) -> tuple[PlanKey, list[int]]:
     """With each symbol's value, in steps. Equal sizes on one axis share a symbol, and 0 and 1 get none."""
     shapes = [[*x.shape] for x in arrays]
     axes: dict[int, list[list[int]]] = {}
@@ -44,4 +44,4 @@ def signature_of(
                 buckets.append(found := None if ragged else bucket(n))
                 values.append(n // found[2] if found else n)
             shape[axis] = symbols.get(n, n)
-    return Signature(tuple([x.dtype for x in arrays]), tuple(map(tuple, shapes)), tuple(buckets)), values
+    return PlanKey(tuple([x.dtype for x in arrays]), tuple(map(tuple, shapes)), tuple(buckets)), values
