@@ -72,6 +72,7 @@ def torch_encoders(precision: str) -> tuple[dict[str, Encode], dict[str, np.ndar
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     torch.backends.cuda.matmul.allow_tf32 = precision == "tf32"
+    torch.backends.cuda.enable_cudnn_sdp(False)  # cuDNN takes some 60 ms to plan each new shape
     config = transformers.BertConfig(hidden_size=WIDTH, num_hidden_layers=LAYERS, intermediate_size=4 * WIDTH)
     model = transformers.BertModel(config, add_pooling_layer=False).eval()
     for parameter in model.parameters():  # biases start at 0 and gains at 1, which would hide mistakes
