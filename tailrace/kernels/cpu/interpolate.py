@@ -1,4 +1,4 @@
-"""Bilinear interpolation of images on a grid, a pixel's channels at a time."""
+"""Bilinear interpolation of images on a grid."""
 
 from __future__ import annotations
 
@@ -11,15 +11,16 @@ from tailrace.kernels.cpu.llvm import (
     covering,
     intrinsic,
     jit,
+    join,
     lanes,
     lanes_within,
     larger,
     loop,
-    otherwise,
     share,
     smaller,
     splat,
     tasks_for,
+    variable,
     when,
     where,
 )
@@ -32,7 +33,7 @@ CYCLES_PER_VECTOR = 10
 
 
 class Between(NamedTuple):
-    """A place along one axis."""
+    """A place along one axis, or a vector of them."""
 
     low: Value  # the offsets of the pixels on either side
     high: Value
@@ -88,27 +89,42 @@ def _interpolate(
     piece: int,
     rounded: int,
 ) -> None:
-    """Inside a line, a few channels are `rounded` up to a vector that reaches into the next pixel."""
+    """Inside a line, a few channels are `rounded` up to a power of two, and several pixels fill a vector."""
     count, tall, wide, channels = shape
-    fill = splat(outside.astype(float32), lanes=piece)
+    fill, pixels = splat(outside.astype(float32), lanes=piece), lanes(float32) // (rounded or lanes(float32))
     with loop(*share(count * tall)) as line:
         grid = line // tall
         image, places = x + owners[grid].astype(int64) * strides[0], columns + grid * pitches[1]
         down = Between.at(rows[grid * pitches[0] + line % tall], extents[0], strides[1])
         last_inner = where((blends != 0) & ~down.missing, extents[1] - 2, -1).astype(float32)
-        with loop(wide) as i:
-            place, target = places[i], out + (line * wide + i) * channels
-            inner = (place >= 0) & (place <= last_inner) & (i < wide - 1)
-            with when(inner if rounded else False, likely=bool(rounded)):
-                target[0] = _sample(image, down, Between.inside(place, strides[2]), rounded or 1)[1]
-            with otherwise(), covering(channels, piece) as at:
-                across = Between.at(place, extents[1], strides[2])
-                corner, blend = _sample(image + at, down, across, piece)
-                target[at] = where(down.missing | across.missing, fill, where(blends != 0, blend, corner))
+        target = out + line * wide * channels
+        with loop(0, wide, pixels) as start:
+            inner = variable(False)
+            if rounded:
+                with when(start + pixels <= wide, likely=True):
+                    place = places.load(start, pixels)
+                    inner.set(((place >= 0) & (place <= last_inner)).all())
+                    with when(inner.get(), likely=True):
+                        across = Between.inside(place, strides[2])
+                        target[start * channels] = _inner_pixels(image, down, across, piece, rounded)
+            with when(~inner.get()), loop(start, smaller(start + pixels, wide)) as i:
+                across = Between.at(places[i], extents[1], strides[2])
+                with covering(channels, piece) as at:
+                    corners = [(image + y + x).load(at, piece) for y in down[:2] for x in across[:2]]
+                    blend = _blend(corners, across.share, down)
+                    value = where(blends != 0, blend, corners[0].astype(float32))
+                    target[i * channels + at] = where(down.missing | across.missing, fill, value)
 
 
-def _sample(image: Pointer, down: Between, across: Between, piece: int) -> tuple[Value, Value]:
-    """The pixel above and to the left, and the blend of all four."""
-    a, b, c, d = ((image + y + x).load(0, piece).astype(float32) for y in down[:2] for x in across[:2])
-    upper, lower = a + (b - a) * across.share, c + (d - c) * across.share
-    return a, upper + (lower - upper) * down.share
+def _inner_pixels(image: Pointer, down: Between, across: Between, piece: int, rounded: int) -> Value:
+    """Each load reaches into the next pixel, which none of these places lacks."""
+    each = range(across.share.lanes)
+    corners = [join([(image + y).load(x[i], rounded) for i in each]) for y in down[:2] for x in across[:2]]
+    blend = _blend(corners, across.share.shuffle(i for i in each for _ in range(rounded)), down)
+    return blend.shuffle(i * rounded + channel for i in each for channel in range(piece))
+
+
+def _blend(corners: list[Value], share: Value, down: Between) -> Value:
+    a, b, c, d = (corner.astype(float32) for corner in corners)
+    upper, lower = a + (b - a) * share, c + (d - c) * share
+    return upper + (lower - upper) * down.share

@@ -41,6 +41,7 @@ from tailrace.registry.sizes import ceil_div, hint, scaled, sym_max, symbols_in
 
 MOST_ROLLING_LINES = 7  # whose pointers fit in registers
 MOST_ROLLING_TAPS = 49
+FEW_CHANNELS = 7  # as in a photo. They are one vector, even if their number is no power of two
 PIXELS = 8  # whose windows are otherwise taken side by side, to hide the latency of their sums
 RESULT_BYTES = 16 << 10  # that are computed before the epilogue takes them ...
 LEAST_RUN = 32  # ... unless that is fewer pixels than pay for loading the weights
@@ -135,6 +136,8 @@ def _launch(
     if small and width.dilation == 1 and width.stride <= width.taps:
         # Pixels may lie too far apart to stay in the cache, so each cache line is used up at one visit.
         window = Window(kind, lanes_within(widened(x.dtype), channels, registers=2), taps[:3], width.stride)
+    if type(channels) is int and channels <= FEW_CHANNELS:
+        window = window._replace(lanes=channels)
     pieces = sym_max(1, width.size // max(LEAST_RUN, RESULT_BYTES // (hint(channels) * x.dtype.itemsize)))
     length = ceil_div(width.size, pieces)
     runs = math.prod(out.shape[:3]) * ceil_div(width.size, length)
