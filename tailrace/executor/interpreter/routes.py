@@ -132,8 +132,8 @@ def _traced(node: Node, lowering: Kernel, specs: Specs, outputs: Specs) -> Block
 
 
 def _needs_no_host_code(node: Node) -> bool:
-    kernels = KERNELS.get(node.op, ())
-    return not kernels or any(x.kind != "native" or "gpu" in x.devices for x in kernels)
+    """An op with no kernel at all may have a native one for the CPU, which is imported on first use."""
+    return any(x.kind != "native" or "gpu" in x.devices for x in KERNELS.get(node.op, ()))
 
 
 def lower(lowering: Kernel, inputs: Sequence[Tensor], attrs: dict[str, Any], specs: Specs) -> Any:
